@@ -1,0 +1,45 @@
+# The environment of every job, under --use-conda.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  # For tiatoolbox, whose OpenCV needs libGL and GLib, and whose JP2 reader needs OpenJPEG.
+  - libgl=1.7
+  - libglib=2
+  - openjpeg=2.5
+  - pip:
+      - dask==2026.7.0
+      - defusedxml==0.7.1
+      - filelock==3.28.0
+      - h5py==3.16.0
+      - httpx==0.29.0
+      - huggingface-hub==1.21.0
+      - imagecodecs==2026.1.14
+      - jinja2==3.1.6
+      - jsonschema==4.26.0
+      - matplotlib==3.11.0
+      - ncnn==1.0.20261020
+      - numpy==2.4.3
+      - onnx==1.24.0
+      - onnxruntime==1.32.0
+      - openpyxl==3.1.5
+      - openslide-bin==4.0.1.1
+      - openslide-python==1.4.3
+      - pandas==3.0.2
+      - pillow==12.1.1
+      - pnnx==20261020
+      - pydicom==3.0.1
+      - pyyaml==6.0.2
+      - safetensors==0.8.0
+      - scikit-image==0.26.0
+      - scipy==1.17.0
+      - shapely==2.1.2
+      - simplejpeg==1.9.0
+      - tiatoolbox==2.1.3
+      - tifffile==2026.2.24
+      - timm==1.0.27
+      - torch==2.12.1
+      - torchvision==0.27.1
+      - tqdm==4.68.4
+      - zarr==3.1.6

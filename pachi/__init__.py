@@ -1,0 +1,27 @@
+"""Breast H&E whole-slide images in, per-slide subtype reports out. For research, not diagnosis."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pachi.errors import PachiError
+
+if TYPE_CHECKING:
+    from pachi.model.network import DeepPachi
+    from pachi.model.trained import load_model
+    from pachi.results import open_results
+
+__version__ = "0.1.0"
+__all__ = ["DeepPachi", "PachiError", "load_model", "open_results"]
+
+# Resolved on first use: the Snakefile imports this package, and must not pay for torch.
+_LAZY = {
+    "DeepPachi": "pachi.model.network",
+    "load_model": "pachi.model.trained",
+    "open_results": "pachi.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'pachi' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,5 @@
+import sys
+
+from pachi.cli import main
+
+sys.exit(main())

@@ -1,0 +1,12 @@
+"""Colours that colour-blind readers can tell apart, from Okabe and Ito's palette."""
+
+from collections.abc import Sequence
+
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#F0E442", "#000000")
+_BETWEEN = ("#0072B2", "#F0E442", "#009E73", "#E69F00", "#CC79A7")
+
+
+def class_colours(classes: Sequence[str]) -> dict[str, str]:
+    """The background is always sky blue, and the most severe class vermilion."""
+    between = (_BETWEEN[n % len(_BETWEEN)] for n in range(len(classes) - 2))
+    return dict(zip(classes, ["#56B4E9", *between, "#D55E00"], strict=True))

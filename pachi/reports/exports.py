@@ -1,0 +1,142 @@
+"""A slide's predictions in other tools' formats."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+import zarr
+from PIL import ImageColor
+
+from pachi.files import aside, write_text
+from pachi.model.description import CATEGORY
+from pachi.pixels import TILE_PX, Array, import_tiatoolbox
+from pachi.reports.colours import class_colours
+from pachi.store.predictions import Predictions
+
+
+def _boxes(store: Predictions, origin: tuple[int, int]) -> Array:
+    x, y = (store["coords"] - origin).T
+    return np.asarray(shapely.box(x, y, x + store.grid.step_x, y + store.grid.step_y))
+
+
+def _measurements(store: Predictions, probabilities: Array) -> dict[str, float]:
+    names = (f"prob_{name}" for name in store.model.classes)
+    return dict(zip(names, probabilities.astype(float).round(4).tolist(), strict=True))
+
+
+def _qupath_features(store: Predictions) -> list[dict[str, Any]]:
+    classes = store.model.tasks[CATEGORY].classes
+    colours, leading = class_colours(classes), store.probabilities(CATEGORY).argmax(axis=1)
+    boxes = _boxes(store, (store.grid.x, store.grid.y))  # QuPath counts from the scanned area.
+
+    def feature(kind: str, outline: str, tiles: Array) -> dict[str, Any]:
+        name = classes[leading[tiles[0]]]
+        measurements = _measurements(store, store["probabilities"][tiles].mean(axis=0))
+        measurements["tissue_mm2"] = round(float(store.areas_mm2[tiles].sum()), 4)
+        classification = {"name": name, "color": ImageColor.getrgb(colours[name])}
+        properties = {
+            "objectType": kind,
+            "classification": classification,
+            "measurements": measurements,
+        }
+        return {"type": "Feature", "geometry": json.loads(outline), "properties": properties}
+
+    features = []
+    centres = shapely.STRtree(shapely.centroid(boxes))
+    for number in np.unique(leading):
+        for region in shapely.get_parts(shapely.union_all(boxes[leading == number])):
+            outline = shapely.to_geojson(shapely.simplify(region, 0))
+            features.append(
+                feature("annotation", outline, np.sort(centres.query(region, "contains")))
+            )
+    outlines = enumerate(shapely.to_geojson(boxes))
+    return features + [feature("tile", outline, np.array([n])) for n, outline in outlines]
+
+
+def write_qupath(path: Path, store: Predictions) -> None:
+    """Merged regions as annotations, followed by every tile."""
+    collection = {
+        "type": "FeatureCollection",
+        "features": _qupath_features(store) if len(store) else [],
+    }
+    write_text(path, json.dumps(collection, separators=(",", ":")))
+
+
+def write_ome_zarr(path: Path, store: Predictions) -> None:
+    """OME-NGFF 0.4: a channel for each class, a pixel for each tile, and NaN where there is none."""
+    grid, classes = store.grid, store.model.classes
+    maps = np.full((len(classes), grid.rows, grid.columns), np.nan, np.float32)
+    maps[:, *store.places.T] = store["probabilities"].T
+    scale = [1, grid.step_y * grid.mpp_y, grid.step_x * grid.mpp_x]
+    centre = [0, grid.y * grid.mpp_y + scale[1] / 2, grid.x * grid.mpp_x + scale[2] / 2]
+    steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": centre}]
+    space = [{"name": axis, "type": "space", "unit": "micrometer"} for axis in "yx"]
+    colours = class_colours(store.model.tasks[CATEGORY].classes)
+    pyramid = {
+        "version": "0.4",
+        "name": store.attributes["slide"],
+        "axes": [{"name": "c", "type": "channel"}, *space],
+        "datasets": [{"path": "0", "coordinateTransformations": steps}],
+    }
+    channels = [
+        {
+            "label": name,
+            "color": colours.get(name, "#FFFFFF")[1:],
+            "active": name in colours,
+            "window": {"min": 0, "max": 1, "start": 0, "end": 1},
+        }
+        for name in classes
+    ]
+    with aside(path) as partial:
+        attributes = {"multiscales": [pyramid], "omero": {"version": "0.4", "channels": channels}}
+        zarr.create_group(partial, zarr_format=2, attributes=attributes).create_array(
+            "0", data=maps, fill_value=np.nan, chunk_key_encoding={"name": "v2", "separator": "/"}
+        )
+
+
+def write_annotation_store(path: Path, store: Predictions) -> None:
+    storage = import_tiatoolbox("annotation.storage", "The tiatoolbox export")
+    classes = store.model.tasks[CATEGORY].classes
+    leading = store.probabilities(CATEGORY).argmax(axis=1)
+    database = storage.SQLiteStore()
+    database.append_many(
+        [
+            storage.Annotation(box, {"type": classes[number], **_measurements(store, row)})
+            for box, number, row in zip(
+                _boxes(store, (0, 0)), leading, store["probabilities"], strict=True
+            )
+        ],
+        keys=[str(number) for number in range(len(store))],
+    )
+    database.commit()
+    with aside(path) as partial:
+        database.dump(str(partial))
+    database.close()
+
+
+def write_features(path: Path, store: Predictions) -> None:
+    """The layout that CLAM and TRIDENT read."""
+    import h5py
+
+    with aside(path) as partial, h5py.File(partial, "w") as file:
+        file["features"] = store["features"]
+        file["coords"] = store["coords"]
+        file["coords"].attrs.update(
+            name=store.attributes["slide"],
+            patch_level=0,
+            patch_size=store.grid.step_x,
+            patch_size_level0=store.grid.step_x,
+            model_patch_size=TILE_PX,
+            model_mpp=store.model.mpp,
+        )
+        file["features"].attrs["encoder"] = "+".join(store.model.backbones)
+
+
+EXPORTERS: dict[str, Callable[[Path, Predictions], None]] = {
+    "ome-zarr": write_ome_zarr,
+    "tiatoolbox": write_annotation_store,
+    "features": write_features,
+}

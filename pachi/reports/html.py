@@ -1,0 +1,35 @@
+"""What the pages share. Each is one file, which asks for nothing from anywhere."""
+
+import base64
+import io
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image
+
+from pachi.files import write_text
+from pachi.model.description import CATEGORY, Description
+
+
+def data_uri(image: Image.Image) -> str:
+    kind = "jpeg" if image.mode == "RGB" else "png"
+    encoded = io.BytesIO()
+    image.save(encoded, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+@cache
+def _templates() -> Environment:
+    loader = FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    environment.filters["uri"] = data_uri
+    environment.filters["percent"] = lambda share: "?" if share is None else f"{share:.0%}"
+    return environment
+
+
+def write_page(path: Path, template: str, model: Description, **values: Any) -> None:
+    task = model.tasks[CATEGORY]
+    page = _templates().get_template(template).render(model=model, task=task, **values)
+    write_text(path, page)

@@ -1,0 +1,143 @@
+"""What a slide's predictions come to: its status, its call, and the figures behind them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pachi.call import MIN_TILES, Call, among, call_slide, vote_subtype
+from pachi.model.description import CATEGORY, SUBTYPE, CallRule, Description
+from pachi.pixels import Array
+from pachi.slides.quality import EXCLUDED, Tile
+from pachi.store.predictions import Predictions
+
+# With more of the tissue than this unseen, finding nothing says nothing.
+MAX_UNSEEN_SHARE = 0.5
+
+
+@dataclass
+class Summary:
+    status: str
+    reason: str
+    call: Call | None = None
+    figures: dict[str, Any] = field(default_factory=dict)  # Cells of cohort.csv.
+    classes: dict[str, dict[str, Any]] = field(default_factory=dict)  # Cells of reports/<id>.csv.
+
+    @property
+    def category(self) -> str:
+        return self.call.category if self.call else ""
+
+
+def excluded_column(cause: Tile) -> str:
+    return f"excluded_{cause.name.lower()}_mm2"
+
+
+def result_columns(model: Description) -> list[str]:
+    return [
+        *("status", "reason", "category", "confidence", "subtype", "subtype_top"),
+        *("subtype_probability", "mpp", "tiles", "tissue_mm2"),
+        *(f"area_{name}_mm2" for name in model.tasks[CATEGORY].classes),
+        *map(excluded_column, EXCLUDED),
+        *("training_distance", "mpp_source", "format", "model", "model_hash", "pachi_version"),
+        "fingerprint",
+    ]
+
+
+def _shares(
+    names: list[str], mean: Array, votes: Array, areas: Array, called: str
+) -> dict[str, Any]:
+    leading = votes.argmax(axis=1)
+    return {
+        name: {
+            "probability": float(mean[number]),
+            "tiles": int((leading == number).sum()),
+            "area_mm2": round(float(areas[leading == number].sum()), 4),
+            "fraction": float(areas[leading == number].sum() / areas.sum()),
+            "called": name == called,
+        }
+        for number, name in enumerate(names)
+    }
+
+
+def _without_tiles(store: Predictions, excluded: dict[Tile, float]) -> Summary:
+    causes = ", ".join(f"{area:.2g} mm² {c.name.lower()}" for c, area in excluded.items() if area)
+    spoilt = excluded[Tile.BLUR] + excluded[Tile.EDGE]
+    if spoilt > max(excluded[Tile.INK], excluded[Tile.FAT], MIN_TILES * store.grid.tile_mm2):
+        return Summary("no_call", f"All of the tissue was excluded: {causes}. Scan it again.")
+    return Summary(
+        "no_tissue", f"No usable tissue; excluded: {causes}." if causes else "No tissue found."
+    )
+
+
+def _doubt(call: Call, rule: CallRule, distance: float, unseen_share: float) -> str:
+    if distance > rule.max_distance:
+        return (
+            f"Unlike the training data: its distance is {distance:.2f}, and the model's limit is "
+            f"{rule.max_distance:.2f}."
+        )
+    if call.category and call.category not in rule.tiers[-1] and unseen_share > MAX_UNSEEN_SHARE:
+        return (
+            f"{unseen_share:.0%} of the tissue is blurred, unreadable or under an edge, so a worse "
+            f"finding than {call.category} cannot be ruled out."
+        )
+    return ""
+
+
+def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float]) -> Summary:
+    classes, areas = store.model.tasks[CATEGORY].classes, store.areas_mm2
+    probabilities = store.probabilities(CATEGORY)
+    call = call_slide(store.places, areas, probabilities, classes, rule)
+    distance = float(np.median(store["distance"]))
+    unseen = sum(excluded[cause] for cause in (Tile.BLUR, Tile.EDGE, Tile.UNREADABLE))
+    if doubt := _doubt(call, rule, distance, unseen / (unseen + areas.sum())):
+        call = replace(call, category="", reason=doubt)
+    summary = Summary("ok" if call.category else "no_call", call.reason, call)
+    summary.classes = _shares(classes, call.probabilities, probabilities, areas, call.category)
+    summary.figures = {
+        "tissue_mm2": round(float(areas.sum()), 4),
+        "training_distance": round(distance, 3),
+        **{f"area_{name}_mm2": cells["area_mm2"] for name, cells in summary.classes.items()},
+    }
+    if call.category:
+        summary.figures["confidence"] = round(summary.classes[call.category]["probability"], 4)
+    if SUBTYPE in store.model.tasks:
+        names, votes = store.model.tasks[SUBTYPE].classes, store.probabilities(SUBTYPE)
+        if voted := vote_subtype(call, areas, votes, names, rule):
+            mean, subtype = voted
+            votes = among(votes[call.support], names, rule.subtypes[call.category])
+            summary.classes |= _shares(names, mean, votes, areas[call.support], subtype)
+            summary.figures |= {
+                "subtype": subtype,
+                "subtype_top": names[mean.argmax()],
+                "subtype_probability": round(float(mean.max()), 4),
+            }
+    return summary
+
+
+def summarise(store: Predictions, rule: CallRule) -> Summary:
+    record, model = store.attributes, store.model
+    if store.surveyed:
+        areas = store["tile_coverage"].astype(float) * store.grid.tile_mm2
+        excluded = {cause: float(areas[store["tile_status"] == cause].sum()) for cause in EXCLUDED}
+        summary = (
+            _with_tiles(store, rule, excluded) if len(store) else _without_tiles(store, excluded)
+        )
+        nothing = {f"area_{name}_mm2": 0 for name in model.tasks[CATEGORY].classes}
+        summary.figures = {"tissue_mm2": 0, **nothing, **summary.figures}
+        summary.figures |= {excluded_column(cause): round(a, 4) for cause, a in excluded.items()}
+    else:
+        summary = Summary(record["status"], record["reason"])
+    summary.figures |= {
+        "status": summary.status,
+        "reason": summary.reason,
+        "category": summary.category,
+        "mpp": round((store.grid.mpp_x * store.grid.mpp_y) ** 0.5, 5) if "grid" in record else None,
+        "tiles": len(store),
+        "mpp_source": record.get("mpp_source"),
+        "format": record.get("format"),
+        "model": model.name,
+        "model_hash": model.hash,
+        "pachi_version": record["versions"]["pachi"],
+        "fingerprint": record["fingerprint"],
+    }
+    return summary

@@ -1,0 +1,1 @@
+"""The zarr stores: temporary tiles, and predictions that last."""

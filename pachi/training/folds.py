@@ -1,0 +1,46 @@
+"""Running many independent fits: on every core, and each only once, even across a kill."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pachi.files import aside
+from pachi.model.devices import claim_device
+from pachi.model.engine import Compute
+from pachi.progress import progress
+from pachi.workers import forked_map, usable_cores
+
+Fit = TypeVar("Fit")
+
+FIT_VERSION = 1  # Raise it when a change alters what a fit gives.
+
+
+@contextmanager
+def training_device(compute: Compute) -> Iterator[tuple[str, int]]:
+    """The device, and how many fits run at once."""
+    with claim_device(compute.on_gpu) as device:
+        yield device, usable_cores(compute.threads) if device == "cpu" else 1
+
+
+def run_fits(
+    fits: dict[str, Fit], run: Callable[[Fit], dict[str, Tensor]], cache: Path, workers: int
+) -> Sequence[dict[str, Tensor]]:
+    """The tensors that each fit gives. Its key must change whenever they would."""
+    paths = {key: cache / f"fits-{FIT_VERSION}" / f"{key}.safetensors" for key in fits}
+
+    def run_and_save(key: str) -> None:
+        torch.set_num_threads(1)  # Also keeps the result the same on any number of cores.
+        tensors = {name: value.cpu().contiguous() for name, value in run(fits[key]).items()}
+        with aside(paths[key]) as partial:
+            save_file(tensors, partial)
+
+    if missing := [key for key in fits if not paths[key].exists()]:
+        done = forked_map(run_and_save, missing, min(workers, len(missing)))
+        for _ in progress("Fitting", "heads", done, len(missing)):
+            pass
+    return [load_file(path) for path in paths.values()]

@@ -1,0 +1,46 @@
+"""The two ways to train: the paper's, and ours."""
+
+from dataclasses import dataclass, replace
+
+from pachi.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    mpp: float | None  # None squeezes each image into one tile.
+    stain: str
+    copies: int | None  # Augmented copies of each image; None for as many as make PAPER_IMAGES.
+    members: int  # Heads that are averaged.
+    epochs: int
+    learning_rate: float
+    attention_heads: int = 8
+    label_smoothing: float = 0.1
+    weight_decay: float = 0.0
+    feature_dropout: float = 0.0
+    feature_noise: float = 0.0
+
+
+PAPER_IMAGES = 1500
+FEW_COPIES = 2  # For benchmarks and for BreaKHis, where five would take hours.
+RECIPES = {
+    "paper": Recipe("paper", None, "none", None, members=1, epochs=100, learning_rate=1e-3),
+    "pachi": Recipe(
+        "pachi",
+        1.3,
+        "macenko",
+        copies=5,
+        members=5,
+        epochs=8,
+        learning_rate=1e-3,
+        weight_decay=0.05,
+        feature_dropout=0.5,
+    ),
+}
+
+
+def recipe_of(settings: Settings, **defaults: object) -> Recipe:
+    """The preset, changed by ``defaults`` and then by whatever the user has set."""
+    chosen = settings.pick("stain", "copies", "epochs") | {"mpp": settings.model_mpp}
+    changes = defaults | {name: value for name, value in chosen.items() if value is not None}
+    return replace(RECIPES[settings.recipe], **changes)  # type: ignore[arg-type]
