@@ -92,4 +92,4 @@ def vote_subtype(
     mean = np.average(votes, axis=0, weights=areas_mm2[call.support])
     needed = rule.subtype_confidence.get(call.category)
     carried = needed is not None and mean.max() >= needed
-    return mean, classes[mean.argmax()] if carried else UNDETERMINED
+    return mean, classes[int(mean.argmax())] if carried else UNDETERMINED

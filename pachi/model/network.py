@@ -27,7 +27,8 @@ class Backbone(nn.Module):
         """Without a ``weights`` file, the weights are random."""
         super().__init__()
         source = f"local-dir:{weights.parent}" if weights else name
-        self.net: Any = timm.create_model(source, pretrained=weights is not None, num_classes=0)
+        net: Any = timm.create_model(source, pretrained=weights is not None, num_classes=0)
+        self.net = net
         config = self.net.pretrained_cfg
         if config.get("fixed_input_size") and config["input_size"][-1] != INPUT_PX:
             self.net.set_input_size(img_size=INPUT_PX)

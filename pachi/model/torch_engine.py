@@ -95,6 +95,8 @@ def _regroup(batches: Iterable[NDArray[Any]], size: Callable[[], int]) -> Iterat
 class TorchEngine:
     """On CUDA, one batch is uploaded and launched while the one before is still computing."""
 
+    _fast: Any
+
     def __init__(
         self,
         backbones: nn.Module,
@@ -110,11 +112,11 @@ class TorchEngine:
                 f"A GPU is visible, but torch {torch.__version__} cannot use it. Install a build "
                 "of torch that suits the driver, or pass device=cpu."
             )
-        self._fast: Any = copy.deepcopy(backbones) if self._cuda or tuned else backbones
+        self._fast = copy.deepcopy(backbones) if self._cuda or tuned else backbones
         if tuned:
             fold_batch_norm(self._fast)
         self._dtype = torch.float16 if self._cuda else torch.float32
-        self._fast.to(self._device, self._dtype, memory_format=torch.channels_last)
+        self._fast.to(self._device, self._dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._exact = backbones.to(self._device)
         self._heads = heads.to(self._device) if heads else None
         self.batch_size = CPU_BATCH
@@ -131,7 +133,7 @@ class TorchEngine:
         self.name = f"pytorch {self._device.type} {'fp16' if self._cuda else 'fp32'} ({route})"
 
     def _upload(self, inputs: NDArray[Any]) -> Tensor:
-        values = torch.from_numpy(np.require(inputs, requirements="CW"))
+        values = torch.from_numpy(np.require(inputs, requirements=("C", "W")))
         if not self._cuda:
             return values
         with torch.cuda.stream(self._uploads):

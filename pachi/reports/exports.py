@@ -1,7 +1,9 @@
 """A slide's predictions in other tools' formats."""
 
 import json
+import sqlite3
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -99,9 +101,19 @@ def write_ome_zarr(path: Path, store: Predictions) -> None:
 
 def write_annotation_store(path: Path, store: Predictions) -> None:
     storage = import_tiatoolbox("annotation.storage", "The tiatoolbox export")
+    base: Any = storage.SQLiteStore
+
+    class Store(base):
+        """tiatoolbox's own check needs SQLite extensions, which many builds of Python lack."""
+
+        @staticmethod
+        def compile_options() -> list[str]:
+            with closing(sqlite3.connect(":memory:")) as connection:
+                return [option for (option,) in connection.execute("pragma compile_options")]
+
     classes = store.model.tasks[CATEGORY].classes
     leading = store.probabilities(CATEGORY).argmax(axis=1)
-    database = storage.SQLiteStore()
+    database = Store()
     database.append_many(
         [
             storage.Annotation(box, {"type": classes[number], **_measurements(store, row)})

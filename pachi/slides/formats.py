@@ -4,6 +4,7 @@ import logging
 import struct
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -42,7 +43,7 @@ def _tiff_needs_bytes(path: Path, header: bytes) -> int:
     )
     with suppress(*_MALFORMED, struct.error), tifffile.TiffFile(path) as tiff:
         for page in tiff.pages:
-            below = page.aspage().pages or []
+            below: Any = page.aspage().pages or []
             for part in (page, *below):
                 ends = np.add(part.dataoffsets, part.databytecounts)
                 needed = max(needed, int(ends.max(initial=0)), *(part.subifds or ()))

@@ -35,11 +35,8 @@ class GridReader:
         if source.icc_profile:
             try:
                 profile = ImageCms.ImageCmsProfile(io.BytesIO(source.icc_profile))
-                if "srgb" not in ImageCms.getProfileDescription(profile).lower():
-                    srgb = ImageCms.createProfile("sRGB")
-                    self._to_srgb = ImageCms.buildTransform(
-                        profile, srgb, "RGB", "RGB", flags=ImageCms.Flags.NOCACHE
-                    )
+                srgb, shared = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE
+                self._to_srgb = ImageCms.buildTransform(profile, srgb, "RGB", "RGB", flags=shared)
             except (OSError, ImageCms.PyCMSError):
                 pass  # Scanners do embed stubs. The stain fit does not depend on a profile.
 
@@ -91,7 +88,7 @@ def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
             for down, across in np.ndindex(rows, columns):
                 try:
                     tile = Image.fromarray(reader.read(row + down, column + across))
-                    view[down * px :, across * px :][:px, :px] = tile.resize((px, px))
+                    view[down * px :, across * px :][:px, :px] = np.asarray(tile.resize((px, px)))
                 except DamagedRegion:
                     unreadable[row + down, column + across] = True
 

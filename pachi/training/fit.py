@@ -80,8 +80,7 @@ class _Standardised(nn.Module):
         if not self.training:
             return values
         per_tile = values.new_ones(len(values), 1, 1, values.shape[-1])
-        noise = self.recipe.feature_noise * torch.randn_like(per_tile)
-        return (values + noise) * functional.dropout(per_tile, self.recipe.feature_dropout)
+        return values * functional.dropout(per_tile, self.recipe.feature_dropout)
 
     def forward(self, maps: Tensor) -> Tensor:
         if not isinstance(self.head, SwinHead):
@@ -185,7 +184,7 @@ def _fit_paper(
     best, best_epoch, best_state = math.inf, 0, head.state_dict()
     for epoch in range(recipe.epochs):
         _epoch(head, learner, [rows[n] for n in rng.permutation(len(rows))], loss, step)
-        logits = learner.logits(head, [samples[n] for n in np.flatnonzero(watched)])
+        logits = learner.logits(head, [samples[n] for n in np.flatnonzero(watched).tolist()])
         means = torch.from_numpy(np.stack([tiles.mean(axis=0) for tiles in logits]))
         value = float(loss(means, torch.from_numpy(labels[watched])))
         plateau.step(value)

@@ -18,7 +18,6 @@ class Recipe:
     label_smoothing: float = 0.1
     weight_decay: float = 0.0
     feature_dropout: float = 0.0
-    feature_noise: float = 0.0
 
 
 PAPER_IMAGES = 1500
@@ -32,9 +31,9 @@ RECIPES = {
         copies=5,
         members=5,
         epochs=8,
-        learning_rate=1e-3,
+        learning_rate=3e-3,
         weight_decay=0.05,
-        feature_dropout=0.5,
+        feature_dropout=0.25,
     ),
 }
 

@@ -48,11 +48,16 @@ def assign_folds(groups: Array, labels: Sequence[object], folds: int, seed: int)
         members[group].append(index)
     shuffled = [members[group] for group in np.random.default_rng(seed).permutation(list(members))]
     filled: list[Counter[object]] = [Counter() for _ in range(folds)]
+    totals = Counter(labels)
     assigned = np.zeros(len(groups), int)
     for indices in sorted(shuffled, key=len, reverse=True):
         counts = Counter(labels[index] for index in indices)
-        main = counts.most_common(1)[0][0]
-        fold = min(range(folds), key=lambda n: (filled[n][main], filled[n].total()))
+        # As shares of each class, so that a rare class in a mixed group is spread too.
+        crowding = [
+            (sum(counts[c] * fold[c] / totals[c] ** 2 for c in counts), fold.total())
+            for fold in filled
+        ]
+        fold = crowding.index(min(crowding))
         filled[fold] += counts
         assigned[indices] = fold
     return assigned

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -97,13 +98,13 @@ def train_task(
 
         def fit(fold: int) -> dict[str, Tensor]:
             inside = np.flatnonzero(folds != fold)
-            chosen = [samples[n] for n in inside]
+            chosen = [samples[n] for n in inside.tolist()]
             head = fit_head(
                 learner, chosen, labels[inside], groups[inside], recipe, seed * FOLDS + fold
             )
             return head.state_dict()
 
-        fits = {digest(data, asdict(recipe), seed, fold): fold for fold in used}
+        fits = {digest(data, folds.tolist(), asdict(recipe), seed, fold): fold for fold in used}
         heads = [make().eval() for _ in used]
         for head, state in zip(heads, run_fits(fits, fit, cache, workers), strict=True):
             head.load_state_dict(state)
@@ -126,7 +127,7 @@ def train_task(
         views = [held_out_logits(copy) for copy in range(min(2, len(samples[0].copies)))]
     if not all(torch.isfinite(value).all() for head in heads for value in head.parameters()):
         raise InputError("Training diverged: a head's weights are not finite.")
-    temperature = round(fit_temperature(sum(views, []), np.tile(labels[held], len(views))), 3)
+    temperature = round(fit_temperature(list(chain(*views)), np.tile(labels[held], len(views))), 3)
     task = Task(
         classes,
         len(heads),

@@ -13,9 +13,9 @@ for target in ["train", "train_subtypes", *(f"benchmark_{name}" for name in BENC
 rule download:
     """Fetch a public dataset. An interrupted download resumes."""
     output:
-        dataset=directory(RESULTS + "/datasets/{name,bach|breakhis}"),
+        dataset=directory(f"{RESULTS}/datasets/{{name,bach|breakhis}}"),
     log:
-        RESULTS + "/logs/download-{name}.log",
+        f"{RESULTS}/logs/download-{{name}}.log",
     localrule: True
     conda:
         ENVIRONMENT
@@ -28,9 +28,9 @@ rule download:
 rule fetch_backbones:
     """Fetch pretrained weights, here where there is a network connection."""
     output:
-        done=temp(touch(ERRANDS + "/{kind}.{key}.{time}.fetched")),
+        done=temp(touch(f"{ERRANDS}/{{kind}}.{{key}}.{{time}}.fetched")),
     log:
-        RESULTS + "/logs/errands/{kind}.{key}.{time}.fetch.log",
+        f"{RESULTS}/logs/errands/{{kind}}.{{key}}.{{time}}.fetch.log",
     localrule: True
     conda:
         ENVIRONMENT
@@ -47,9 +47,9 @@ rule errand:
         dataset=ancient(director.dataset),
         backbones=rules.fetch_backbones.output.done,
     output:
-        done=temp(touch(ERRANDS + "/{kind}.{key}.{time}.done")),
+        done=temp(touch(f"{ERRANDS}/{{kind}}.{{key}}.{{time}}.done")),
     log:
-        RESULTS + "/logs/errands/{kind}.{key}.{time}.log",
+        f"{RESULTS}/logs/errands/{{kind}}.{{key}}.{{time}}.log",
     conda:
         ENVIRONMENT
     threads: director.threads("errand")
@@ -71,9 +71,9 @@ rule patches_verdict:
     input:
         director.errand("patches"),
     output:
-        done=temp(touch(ERRANDS + "/patches-verdict.done")),
+        done=temp(touch(f"{ERRANDS}/patches-verdict.done")),
     log:
-        RESULTS + "/logs/patches-verdict.log",
+        f"{RESULTS}/logs/patches-verdict.log",
     localrule: True
     retries: 0
     conda:

@@ -5,9 +5,9 @@
 rule prepare:
     """Fetch and convert the network, here where there is a network connection."""
     output:
-        done=touch(RUNS + "/{run}/prepare.done"),
+        done=touch(f"{RUNS}/{{run}}/prepare.done"),
     log:
-        RESULTS + "/logs/{run}/prepare.log",
+        f"{RESULTS}/logs/{{run}}/prepare.log",
     localrule: True
     conda:
         ENVIRONMENT
@@ -21,12 +21,12 @@ rule prepare:
 rule tile:
     """Find tissue, fit the stain, and write a batch of slides to temporary zarr stores."""
     input:
-        prepared=RUNS + "/{run}/prepare.done",
+        prepared=f"{RUNS}/{{run}}/prepare.done",
         room=ancient(director.earlier_batch),
     output:
-        done=touch(RUNS + "/{run}/tile-{batch}.done"),
+        done=touch(f"{RUNS}/{{run}}/tile-{{batch}}.done"),
     log:
-        RESULTS + "/logs/{run}/tile-{batch}.log",
+        f"{RESULTS}/logs/{{run}}/tile-{{batch}}.log",
     conda:
         ENVIRONMENT
     threads: director.threads("tile")
@@ -43,11 +43,11 @@ rule tile:
 rule classify:
     """Run the model over a batch, store its predictions, and delete its tiles."""
     input:
-        tiled=RUNS + "/{run}/tile-{batch}.done",
+        tiled=f"{RUNS}/{{run}}/tile-{{batch}}.done",
     output:
-        done=touch(RUNS + "/{run}/classify-{batch}.done"),
+        done=touch(f"{RUNS}/{{run}}/classify-{{batch}}.done"),
     log:
-        RESULTS + "/logs/{run}/classify-{batch}.log",
+        f"{RESULTS}/logs/{{run}}/classify-{{batch}}.log",
     priority: 1
     conda:
         ENVIRONMENT
@@ -71,9 +71,9 @@ rule report_slides:
     input:
         predictions=director.predictions,
     output:
-        done=touch(RUNS + "/{run}/report-{batch}.done"),
+        done=touch(f"{RUNS}/{{run}}/report-{{batch}}.done"),
     log:
-        RESULTS + "/logs/{run}/report-{batch}.log",
+        f"{RESULTS}/logs/{{run}}/report-{{batch}}.log",
     priority: 2
     conda:
         ENVIRONMENT
@@ -94,14 +94,14 @@ rule cohort:
         reports=director.reports,
     output:
         cohort=report(
-            RESULTS + "/cohort.csv", caption="../report/cohort.rst", category="Cohort"
+            f"{RESULTS}/cohort.csv", caption="../report/cohort.rst", category="Cohort"
         ),
         patients=report(
-            RESULTS + "/patients.csv", caption="../report/patients.rst", category="Cohort"
+            f"{RESULTS}/patients.csv", caption="../report/patients.rst", category="Cohort"
         ),
-        page=RESULTS + "/index.html",
+        page=f"{RESULTS}/index.html",
     log:
-        RESULTS + "/logs/cohort.log",
+        f"{RESULTS}/logs/cohort.log",
     localrule: True
     conda:
         ENVIRONMENT
@@ -117,9 +117,9 @@ rule verdict:
     input:
         cohort=rules.cohort.output,
     output:
-        done=touch(RUNS + "/{run}/verdict.done"),
+        done=touch(f"{RUNS}/{{run}}/verdict.done"),
     log:
-        RESULTS + "/logs/{run}/verdict.log",
+        f"{RESULTS}/logs/{{run}}/verdict.log",
     localrule: True
     retries: 0
     conda:

@@ -1,0 +1,86 @@
+"""Ways of running the workflow, and of reading what it wrote."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pachi.cohort.plan import make_plan, start
+from pachi.settings import load_settings
+from pachi.stages.classify import classify_batch
+from pachi.stages.cohort import write_cohort
+from pachi.stages.report import report_batch
+from pachi.stages.tile import tile_batch
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the public data is not in {DATA}")
+
+
+def settings_of(**config):
+    return load_settings({k: str(v) if isinstance(v, Path) else v for k, v in config.items()})
+
+
+def started(**config):
+    plan = make_plan(settings_of(**config))
+    start(plan)
+    return plan
+
+
+def finish(plan):
+    """The workflow's jobs, in this process."""
+    for number, batch in enumerate(plan.batches):
+        if batch.classify:
+            tile_batch(plan, number, 2)
+            classify_batch(plan, number, 2)
+        report_batch(plan, number, 2)
+    write_cohort(plan)
+    return cohort(plan.run.settings.layout.root)
+
+
+def run(**config):
+    return finish(started(**config))
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def cohort(results):
+    return {row["slide"]: row for row in read_csv(results / "cohort.csv")}
+
+
+def snakemake_command(*arguments, **config):
+    command = [
+        sys.executable,
+        "-m",
+        "snakemake",
+        *arguments,
+        "-s",
+        ROOT / "Snakefile",
+        "--cores",
+        "16",
+    ]
+    return [*map(str, command), "--config", *(f"{name}={value}" for name, value in config.items())]
+
+
+def execute(command, **options):
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run(list(map(str, command)), **merged, **options)
+
+
+def snakemake(folder, *arguments, **config):
+    return execute(snakemake_command(*arguments, **config), cwd=folder)
+
+
+def snapshot(results):
+    """When each result file was last written."""
+    files = (path for path in results.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(results)): path.stat().st_mtime_ns
+        for path in files
+        if not {".pachi", "logs"} & set(path.relative_to(results).parts)
+    }

@@ -1,0 +1,74 @@
+"""Tissue and ink on real pictures. The whole-slide ones are thumbnails, at about the mask's scale."""
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import DATA, needs_data, run
+
+from pachi.slides.pyramid import write_pyramid
+from pachi.slides.tissue import INK, TISSUE, check_stain, find_glass, find_tissue
+from pachi.store.predictions import Predictions
+
+pytestmark = needs_data
+
+
+def picture(name):
+    return np.asarray(Image.open(DATA / "artefacts" / f"{name}.png").convert("RGB"))
+
+
+def plainly_stained(rgb):
+    """Pink or purple, by a rule that owes nothing to the one under test."""
+    hue, saturation, _ = np.moveaxis(np.asarray(Image.fromarray(rgb).convert("HSV")), -1, 0)
+    return (saturation > 20) & (hue > 165) & (hue < 242)
+
+
+@pytest.mark.parametrize("name", ["pen_green", "pen_red"])
+def test_pen_is_excluded_and_the_tissue_beside_it_is_kept(name):
+    rgb, pen = picture(name), picture(f"{name}_mask")[..., 0] > 0
+    check_stain(rgb, find_glass(rgb))
+    mask = find_tissue(rgb, find_glass(rgb))
+    excluded, lost = (mask[pen] == INK).mean(), (mask[plainly_stained(rgb) & ~pen] != TISSUE).mean()
+    print(f"{name}: {excluded:.1%} of pen excluded, {lost:.1%} of tissue lost")
+    assert excluded >= 0.9
+    assert lost <= 0.05
+
+
+def test_the_faint_slide_keeps_its_tissue():
+    rgb = picture("21-rgb")
+    check_stain(rgb, find_glass(rgb))
+    assert (find_tissue(rgb, find_glass(rgb))[plainly_stained(rgb)] == TISSUE).mean() > 0.98
+
+
+@pytest.mark.parametrize("mpp", [0.5, 1.3, 2])
+def test_tiles_without_tissue_yield_none(job, mpp):
+    for name in ("no-tissue-green-pen", "no-tissue-red-pen", "no-tissue-line"):
+        write_pyramid(job["slides"] / f"{name}.svs", picture(name), mpp)
+    assert [(row["status"], row["tiles"]) for row in run(**job).values()] == [
+        ("no_tissue", "0")
+    ] * 3
+
+
+def test_label_and_macro_images_are_never_copied(job):
+    (job["slides"] / "a.svs").symlink_to(DATA / "slides/CMU-1-Small-Region.svs")
+    run(**job)
+    store = Predictions(job["results"] / "stores/a.zarr")
+    pictures = {name for name, array in store.group.arrays() if array.shape[-1] == 3}
+    assert pictures == {"overview", "stain_example", "top_tiles"}
+    assert store["overview"].shape[:2] == (64 * store.grid.rows, 64 * store.grid.columns)
+    assert "ScanScope" not in (job["results"] / "stores/a.zarr/zarr.json").read_text()
+
+
+def test_scanners_odd_files_fail_with_their_causes(job):
+    expected = {
+        "boxes.tiff": "implausible pixel size of 352.8",
+        "unopenable.tiff": "cannot be opened",
+        "unreadable.svs": "unreadable",
+        "camelyon_jpeg_dicom": "too coarse",
+    }
+    for name in (*expected, "boxes_dicom"):
+        (job["slides"] / name).symlink_to(DATA / "slides" / name)
+    rows = run(**job)
+    assert len(rows) == 5
+    assert rows["boxes_dicom"]["format"] == "dicom"
+    for name, reason in expected.items():
+        assert reason in rows[name.partition(".")[0]]["reason"]

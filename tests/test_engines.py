@@ -1,0 +1,129 @@
+import json
+import logging
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import synthetic
+import torch
+from support import execute
+
+import pachi
+from pachi.errors import InputError
+from pachi.model import conversion
+from pachi.model.description import DEFAULT_MODEL
+from pachi.model.engine import join
+from pachi.model.network import Backbone
+from pachi.model.torch_engine import TorchEngine, fold_batch_norm
+from pachi.patches import cut_tiles
+
+TILES = np.stack([synthetic.tissue(kind) for kind in synthetic.KINDS])
+
+
+def test_the_cpu_engine_is_within_a_thousandth_of_pytorch_on_real_tiles():
+    tiles = cut_tiles(synthetic.at_mpp(synthetic.real_picture(), 1.0, 0.5))
+    fast, reference = (
+        pachi.load_model(device="cpu", engine=e).predict(tiles) for e in ("auto", "torch")
+    )
+    assert (fast - reference).abs().max().max() < 1e-3
+    assert fast.shape == (4, 12)
+    np.testing.assert_allclose(
+        [fast.iloc[:, :4].sum(axis=1), fast.iloc[:, 4:].sum(axis=1)], 1, atol=1e-5
+    )
+    assert sum(path.stat().st_size for path in DEFAULT_MODEL.iterdir()) < 25e6
+
+
+def test_predict_checks_its_input_and_takes_an_empty_batch(tiny):
+    model = pachi.load_model(tiny["model"], weights=tiny["weights"])
+    assert list(model.predict(TILES).iloc[:, :4].idxmax(axis=1)) == [
+        f"prob_{k}" for k in synthetic.KINDS
+    ]
+    assert len(model.predict(TILES[:0])) == 0
+    with pytest.raises(InputError, match="uint8"):
+        model.predict(TILES / 255)
+
+
+def test_a_later_format_or_altered_weights_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny["model"], tmp_path / "model")
+    with (folder / "heads.safetensors").open("ab") as file:
+        file.write(b"!")
+    with pytest.raises(InputError, match="is not the file"):
+        pachi.load_model(folder, engine="torch", weights=tiny["weights"]).predict(TILES)
+    (folder / "model.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match="model format 2"):
+        pachi.load_model(folder)
+
+
+def test_pytorch_runs_what_cannot_be_converted_and_the_log_says_so(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    expected = pachi.load_model(tiny["model"], weights=tiny["weights"]).predict(TILES)
+    monkeypatch.setenv("PACHI_CACHE", str(tmp_path))
+    monkeypatch.setattr(conversion, "MAX_RELATIVE_ERROR", 0)
+    with caplog.at_level(logging.WARNING):
+        found = pachi.load_model(tiny["model"], device="cpu", weights=tiny["weights"]).predict(
+            TILES
+        )
+    assert "so PyTorch runs it" in caplog.text
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_the_runtime_makes_no_telemetry_identifier(tiny, tmp_path, monkeypatch):
+    for name in ("CI", "ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script = "import sys, numpy, pachi; m = pachi.load_model(sys.argv[1], 'cpu', weights=sys.argv[2]); m.predict(numpy.zeros((1, 224, 224, 3), 'u1'))"  # noqa: E501
+    assert execute([sys.executable, "-c", script, tiny["model"], tiny["weights"]]).returncode == 0
+    assert not list(tmp_path.rglob("*icrosoft*"))
+
+
+@pytest.mark.parametrize(("name", "folded"), [("densenet121", 59), ("resnet18", 20)])
+def test_folding_batch_norm_keeps_the_features(name, folded):
+    torch.manual_seed(0)
+    backbone, images = Backbone(name, None), torch.rand(1, 3, 224, 224)
+    for norm in backbone.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            for values in (norm.running_var, norm.running_mean, norm.weight):
+                values.uniform_(0.1, 1)
+    expected = backbone(images)
+    assert fold_batch_norm(backbone) == folded
+    assert (backbone(images) - expected).norm() < 1e-4 * expected.norm()
+
+
+def _features(engine):
+    batches = [TILES[:1], TILES, TILES[1:], TILES, TILES]
+    scores = list(engine.run(batches))
+    assert [len(part["features"]) for part in scores] == list(map(len, batches))
+    return join(scores)["features"]
+
+
+def test_the_batch_size_backs_off_when_memory_runs_out():
+    pool = torch.nn.AdaptiveAvgPool2d(7)
+    expected = _features(TorchEngine(pool, None, "cpu"))
+
+    def small_device(_, inputs):
+        if len(inputs[0]) > 3:
+            raise torch.OutOfMemoryError
+
+    pool.register_forward_pre_hook(small_device)
+    engine = TorchEngine(pool, None, "cpu")
+    np.testing.assert_array_equal(_features(engine), expected)
+    assert engine.batch_size == 2
+
+
+def test_a_batch_that_overflows_is_redone_exactly():
+    engine = TorchEngine(torch.nn.AdaptiveAvgPool2d(7), None, "cpu")
+    expected = _features(engine)
+    engine._fast = lambda images: torch.full((len(images), 3, 7, 7), torch.inf)
+    np.testing.assert_array_equal(_features(engine), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("engine", ["auto", "tuned"])
+def test_the_gpu_agrees_with_the_cpu(engine):
+    tiles = cut_tiles(synthetic.real_picture())
+    expected = pachi.load_model(device="cpu").predict(tiles)
+    np.testing.assert_allclose(
+        pachi.load_model(device="cuda", engine=engine).predict(tiles), expected, atol=0.02
+    )

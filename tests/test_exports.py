@@ -1,0 +1,104 @@
+"""A marked square, on a slide with a bounds offset, read back by other tools' readers."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+import shapely
+import synthetic
+import zarr
+from support import read_csv, run
+from synthetic import MPP, TILE
+
+import pachi
+
+OFFSET = np.array([1000, 700])
+SQUARE = np.array([[4 * TILE, 2 * TILE], [6 * TILE, 4 * TILE]])  # From the scanned area's corner.
+LEVEL0 = tuple((SQUARE + OFFSET).ravel())
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("exports")
+    synthetic.write_leica(
+        folder / "007.scn", synthetic.section("nnnnn", "nnnXX", "nnnXX"), MPP, OFFSET
+    )
+    run(
+        **tiny,
+        slides=folder / "007.scn",
+        results=folder / "results",
+        exports="ome-zarr,tiatoolbox,features",
+    )
+    return folder / "results"
+
+
+def _extent(corners):
+    return (*np.min(corners, axis=0), *np.max(corners, axis=0) + TILE)
+
+
+def test_the_tile_table_and_the_h5_file_are_in_level_0_pixels(results):
+    tiles = read_csv(results / "tiles/007.csv")
+    corners = np.array([(int(row["minx"]), int(row["miny"])) for row in tiles])
+    assert _extent(corners[[float(row["prob_invasive"]) > 0.5 for row in tiles]]) == LEVEL0
+    with h5py.File(results / "exports/features/007.h5") as file:
+        np.testing.assert_array_equal(file["coords"], corners)
+        assert file["coords"].attrs["patch_size_level0"] == TILE
+        features = file["features"][:]
+    nearest = np.argsort(np.linalg.norm(features - features[-1], axis=1))[:4]
+    assert _extent(corners[nearest]) == LEVEL0
+
+
+def test_geojson_is_in_qupaths_frame_as_regions_and_tiles(results):
+    text = (results / "qupath/007.geojson").read_text()
+    drawn = zip(shapely.from_geojson(text).geoms, json.loads(text)["features"], strict=True)
+    found = {"annotation": [], "tile": []}
+    for geometry, feature in drawn:
+        properties = feature["properties"]
+        if properties["classification"] == {"name": "invasive", "color": [213, 94, 0]}:
+            assert properties["measurements"]["prob_invasive"] > 0.5
+            found[properties["objectType"]].append(geometry)
+    assert (len(found["annotation"]), len(found["tile"])) == (1, 4)
+    assert all(
+        shapely.union_all(parts).equals(shapely.box(*SQUARE.ravel())) for parts in found.values()
+    )
+
+
+def test_the_annotation_store_opens_in_tiatoolbox(results, monkeypatch):
+    from tiatoolbox.annotation.storage import SQLiteStore
+
+    # Its check for these needs SQLite extensions, which many builds of Python lack.
+    monkeypatch.setattr(SQLiteStore, "compile_options", lambda *_: ["ENABLE_JSON1", "ENABLE_RTREE"])
+    store = SQLiteStore(results / "exports/tiatoolbox/007.db")
+    marked = store.query(where="props['type'] == 'invasive'").values()
+    assert len(store) == 15
+    assert shapely.union_all([annotation.geometry for annotation in marked]).bounds == LEVEL0
+
+
+def test_the_ome_zarr_places_the_square_in_microns(results):
+    group = zarr.open_group(results / "exports/ome-zarr/007.ome.zarr", mode="r")
+    scale, shift = group.attrs["multiscales"][0]["datasets"][0]["coordinateTransformations"]
+    channel = [c["label"] for c in group.attrs["omero"]["channels"]].index("invasive")
+    centres_um = (
+        np.argwhere(group["0"][channel] > 0.5) * scale["scale"][1:] + shift["translation"][1:]
+    )
+    assert _extent(centres_um[:, ::-1] / MPP - TILE / 2) == pytest.approx(LEVEL0)
+    assert np.isnan(group["0"][channel, 0, 0])
+
+
+def test_results_open_as_pandas_and_dask_with_their_provenance(results):
+    opened = pachi.open_results(results)
+    assert opened.cohort[["slide", "tiles", "category"]].to_numpy().tolist() == [
+        ["007", 15, "invasive"]
+    ]
+    assert opened.patients["slides"].sum() == 1
+    slide = opened.slide("007")
+    np.testing.assert_allclose(
+        slide.arrays["probabilities"].compute(), slide.tiles.filter(like="prob_")
+    )
+    record = slide.provenance
+    assert (record["format_version"], record["versions"]["pachi"]) == (1, pachi.__version__)
+    assert record["fingerprint"] == opened.cohort["fingerprint"][0]
+    assert record["inputs"]["model"] == opened.cohort["model_hash"][0]
+    with pytest.raises(pachi.PachiError, match="no result for a slide named '7'"):
+        opened.slide("7")

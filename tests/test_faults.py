@@ -1,0 +1,169 @@
+"""A machine's fault fails the job. Only a slide's own fault is recorded against it."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import zarr
+from support import finish, run, started
+from synthetic import write_slide
+
+from pachi.errors import JobError, StoreError
+from pachi.model import devices
+from pachi.model.cpu_engine import CpuEngine
+from pachi.stages import tile
+from pachi.stages.classify import classify_batch
+from pachi.stages.report import report_batch
+from pachi.store.predictions import Predictions
+
+
+@pytest.fixture
+def plan(job):
+    write_slide(job["slides"] / "a.svs", "XX", "XX")
+    write_slide(job["slides"] / "b.svs")
+    return started(**job)
+
+
+def categories(rows):
+    return [row["category"] for row in rows.values()]
+
+
+@pytest.mark.parametrize("stage", [tile.tile_batch, classify_batch])
+def test_a_full_disk_fails_the_job_and_blames_no_slide(plan, job, monkeypatch, stage):
+    if stage is classify_batch:
+        tile.tile_batch(plan, 0, 2)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(zarr.Array, "__setitem__", full)
+        with pytest.raises((JobError, OSError), match="No space left"):
+            stage(plan, 0, 2)
+    assert not list(job["results"].glob("stores/*"))
+    assert categories(finish(plan)) == ["invasive", "normal"]
+
+
+def test_a_lost_file_system_fails_the_job_and_blames_no_slide(plan, job):
+    away = job["slides"].rename(job["slides"].with_name("unmounted"))
+    with pytest.raises(JobError, match="can no longer be reached"):
+        tile.tile_batch(plan, 0, 2)
+    away.rename(job["slides"])
+    assert categories(finish(plan)) == ["invasive", "normal"]
+
+
+@pytest.mark.parametrize("damage", ["missing", "flipped"])
+def test_a_damaged_tile_store_is_made_again_not_classified(plan, damage):
+    tile.tile_batch(plan, 0, 2)
+    (chunk,) = plan.tile_folder(0).glob("a.zarr/tiles/c*")
+    if damage == "missing":
+        chunk.unlink()
+    else:
+        chunk.write_bytes(bytes(chunk.stat().st_size - 4) + b"oops")
+    classify_batch(plan, 0, 2)
+    assert categories(finish(plan)) == ["invasive", "normal"]
+
+
+def test_a_damaged_prediction_store_is_never_reported(plan, job):
+    tile.tile_batch(plan, 0, 2)
+    classify_batch(plan, 0, 2)
+    (chunk,) = job["results"].glob("stores/a.zarr/probabilities/c*")
+    chunk.write_bytes(bytes(chunk.stat().st_size - 1) + b"!")
+    with pytest.raises(JobError, match="stores of a were damaged"):
+        report_batch(plan, 0, 2)
+    assert categories(run(**job)) == ["invasive", "normal"]
+
+
+def test_a_store_of_a_later_format_is_refused_by_name(plan, job):
+    finish(plan)
+    zarr.open_group(job["results"] / "stores/a.zarr").attrs["format_version"] = 99
+    with pytest.raises(StoreError, match="store format 99"):
+        Predictions(job["results"] / "stores/a.zarr")
+
+
+def _dying_on_a(monkeypatch, number):
+    real = tile.open_slide
+
+    def open_slide(path):
+        if path.name == "a.svs":
+            import faulthandler
+
+            faulthandler.disable()
+            os.kill(os.getpid(), number)
+        return real(path)
+
+    monkeypatch.setattr(tile, "open_slide", open_slide)
+
+
+def test_a_crashed_reader_costs_that_slide_only(plan, monkeypatch):
+    _dying_on_a(monkeypatch, signal.SIGSEGV)
+    rows = finish(plan)
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+    assert "crashed its reader (SIGSEGV)" in rows["a"]["reason"]
+
+
+def test_the_memory_killer_is_not_the_slides_fault(plan, job, monkeypatch):
+    _dying_on_a(monkeypatch, signal.SIGKILL)
+    with pytest.raises(JobError, match="lack of memory"):
+        tile.tile_batch(plan, 0, 2)
+    assert not (job["results"] / "stores/a.zarr").exists()
+    assert (plan.tile_folder(0) / "b.zarr").is_dir()
+
+
+def test_a_non_finite_output_fails_the_slide_and_a_device_fault_the_job(plan, job, monkeypatch):
+    real, calls = CpuEngine._score, iter(range(100))
+
+    def faulty(self, tile, keep_maps):
+        if (call := next(calls)) == 5:
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        scores = real(self, tile, keep_maps)
+        return scores | {"probabilities": scores["probabilities"] * (np.nan if call == 0 else 1)}
+
+    monkeypatch.setattr(CpuEngine, "_score", faulty)
+    tile.tile_batch(plan, 0, 1)
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        classify_batch(plan, 0, 1)
+    rows = finish(plan)
+    assert "non-finite" in rows["a"]["reason"]
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+
+
+def test_input_files_are_never_written_to(plan, job):
+    def state():
+        return {
+            p: (p.stat().st_mtime_ns, p.stat().st_ctime_ns)
+            for p in (job["slides"], *job["slides"].iterdir())
+        }
+
+    before = state()
+    finish(plan)
+    assert state() == before
+
+
+def test_four_jobs_share_two_devices_and_never_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(devices.tempfile, "gettempdir", lambda: str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    context = multiprocessing.get_context("fork")
+    events, both_busy = context.SimpleQueue(), context.Barrier(2)
+
+    def job():
+        with devices.claim_device(gpu=True) as device:
+            events.put((device, +1))
+            both_busy.wait(30)
+            time.sleep(0.05)
+            events.put((device, -1))
+
+    jobs = [context.Process(target=job) for _ in range(4)]
+    for process in jobs:
+        process.start()
+    for process in jobs:
+        process.join()
+        assert process.exitcode == 0
+    seen = [events.get() for _ in range(8)]
+    for device in ("cuda:0", "cuda:1"):
+        assert [step for name, step in seen if name == device] == [1, -1, 1, -1]
