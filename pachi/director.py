@@ -121,13 +121,14 @@ class Director:
         return self._keys[kind]
 
     def errand(self, kind: str) -> Callable[[Any], list[str]]:
-        """The input of an errand's target: nothing, if its product is current."""
+        """The input of an errand's target: its receipt, if its product is current."""
 
         def inputs(wildcards: Any) -> list[str]:
-            key, forced = self._key(kind), self._workflow.dag_settings.forceall
-            done = Errand(kind, self.settings).is_done(key) and not forced
+            errand, key = Errand(kind, self.settings), self._key(kind)
+            if errand.is_done(key) and not self._workflow.dag_settings.forceall:
+                return [f"{self.errands}/{errand.receipt.name}"]
             # With the time in its name, no marker of an earlier run can stand in for this one's.
-            return [] if done else [f"{self.errands}/{kind}.{key}.{self._started}.done"]
+            return [f"{self.errands}/{kind}.{key}.{self._started}.done"]
 
         return inputs
 

@@ -73,7 +73,7 @@ class Errand:
         return Path(self.given.results) / name
 
     @property
-    def _record(self) -> Path:
+    def receipt(self) -> Path:
         return self.given.layout.state / "errands" / f"{digest(self.product.parts[-2:])}.json"
 
     def key(self) -> str:
@@ -95,7 +95,7 @@ class Errand:
         return digest(RESULTS_VERSION, data, model, chosen, settings.weights)
 
     def is_done(self, key: str) -> bool:
-        return self.product.exists() and read_json(self._record).get("key") == key
+        return self.product.exists() and read_json(self.receipt).get("key") == key
 
     def record(self, key: str | None) -> None:
-        write_json(self._record, {"key": key})
+        write_json(self.receipt, {"key": key})

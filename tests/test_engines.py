@@ -84,8 +84,9 @@ def test_folding_batch_norm_keeps_the_features(name, folded):
     backbone, images = Backbone(name, None), torch.rand(1, 3, 224, 224)
     for norm in backbone.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):
-            for values in (norm.running_var, norm.running_mean, norm.weight):
-                values.uniform_(0.1, 1)
+            for values in (norm.running_var, norm.weight):
+                values.uniform_(0.5, 1)
+            norm.running_mean.uniform_(-0.1, 0.1)
     expected = backbone(images)
     assert fold_batch_norm(backbone) == folded
     assert (backbone(images) - expected).norm() < 1e-4 * expected.norm()

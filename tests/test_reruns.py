@@ -29,6 +29,8 @@ def done(job):
 
 def due(**config):
     plan = make_plan(settings_of(**config))
+    if (plan.folder / "cohort.done").exists():  # The last plan stands.
+        return {}
     return {
         item.id: "classify" if batch.classify else "report"
         for number, batch in enumerate(plan.batches)

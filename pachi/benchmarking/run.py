@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -24,7 +25,7 @@ from pachi.benchmarking.protocols import (
     read_official_folds,
 )
 from pachi.benchmarking.tables import Outcome, write_outcomes
-from pachi.datasets import read_bach, read_breakhis
+from pachi.datasets import Patch, read_bach, read_breakhis
 from pachi.errands import Errand
 from pachi.errors import InputError
 from pachi.files import digest, file_digest
@@ -51,14 +52,24 @@ class Model:
     attention_heads: int | None  # None for the backbones alone, under a plain head.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Cell:
     problem: Problem
     protocol: str
     members: Array  # The images that take part, as places in the dataset.
     labels: Array
+    groups: Array
     splits: list[Split] = field(default_factory=list)
+    samples: dict[int, Sample] = field(default_factory=dict)  # By place among ``members``.
     note: str = ""
+
+    def pick(self, places: Array) -> list[Sample]:
+        return [self.samples[place] for place in places]
+
+    def key(self, split: int) -> str:
+        """Changes when the data of one fit does."""
+        arrays = [part.tolist() for part in (self.labels, self.groups, *self.splits[split])]
+        return digest(self.protocol, split, [s.key for s in self.samples.values()], arrays)
 
 
 def _design(name: str, settings: Settings) -> tuple[list[Problem], list[Model], Recipe]:
@@ -82,18 +93,18 @@ def _design(name: str, settings: Settings) -> tuple[list[Problem], list[Model], 
     return problems, models, recipe_of(settings, **defaults)
 
 
-def _weights(models: list[Model], folder: Path | None) -> tuple[dict[str, Path], dict[str, str]]:
-    """The weights that can be had, and why the others cannot. Their cells are left empty."""
-    found, lacking = {}, {}
+def _weights(models: list[Model], folder: Path | None) -> dict[str, Path]:
+    """The weights that can be had. Cells that need any others are left empty."""
+    found, errors = {}, []
     for name in dict.fromkeys(name for model in models for name in model.backbones):
         try:
             found[name] = find_weights(name, folder)
         except InputError as error:
             log.warning("%s", error)
-            lacking[name] = str(error)
-    if all(set(model.backbones) & set(lacking) for model in models):
-        raise InputError("\n".join(lacking.values()))
-    return found, lacking
+            errors.append(str(error))
+    if not any(set(model.backbones) <= set(found) for model in models):
+        raise InputError("\n".join(errors))
+    return found
 
 
 def _learner(model: Model, classes: int, spans: dict[str, tuple[int, int]], device: str) -> Learner:
@@ -138,6 +149,53 @@ def _with_carcinoma(outcomes: list[Outcome]) -> Iterator[Outcome]:
             yield two
 
 
+def _make_cells(
+    problems: list[Problem], patches: list[Patch], official: list[dict[str, str]], seed: int
+) -> list[_Cell]:
+    contents = [file_digest(patch.path) for patch in patches]
+    groups, cells = group_images(patches, contents), []
+    for problem in problems:
+        members = np.flatnonzero([problem.includes(patch) for patch in patches])
+        chosen, own = [patches[n] for n in members], [contents[n] for n in members]
+        labels = np.array([problem.classes.index(problem.label(patch)) for patch in chosen])
+        for protocol in problem.protocols:
+            cells.append(cell := _Cell(problem, protocol, members, labels, groups[members]))
+            try:
+                cell.splits = make_splits(
+                    problem, protocol, chosen, cell.groups, own, official, seed
+                )
+            except TooLittleData as error:
+                cell.note = f"Too little data: {error}."
+    return cells
+
+
+def _attach_features(
+    cells: list[_Cell],
+    patches: list[Patch],
+    view: View,
+    recipe: Recipe,
+    cache: Path,
+    compute: Compute,
+) -> None:
+    copies = _copies_needed(cells, recipe, len(patches))
+    needed = [n for n, count in enumerate(copies) if count >= 0]
+    chosen, counts = [patches[n] for n in needed], [copies[n] for n in needed]
+    samples = dict(zip(needed, cache_features(chosen, view, counts, cache, compute), strict=True))
+    for cell in cells:
+        cell.samples = {place: samples[n] for place, n in enumerate(cell.members) if n in samples}
+
+
+def _outcome(cell: _Cell, model: Model, probabilities: list[Tensor], lacking: list[str]) -> Outcome:
+    problem, images, scored = cell.problem, len(cell.members), None
+    note = cell.note or (f"The weights of {lacking[0]} could not be had." if lacking else "")
+    if not note:
+        tested = np.concatenate([np.flatnonzero(test) for _, test in cell.splits])
+        scored = cell.labels[tested], np.concatenate(probabilities), cell.groups[tested]
+        images = len(np.unique(tested))
+    names = cell.protocol, problem.name, problem.magnification, model.name
+    return Outcome(*names, problem.classes, images, scored, note)
+
+
 def run_benchmark(name: str, settings: Settings, threads: int | None = None) -> Path:
     """Run one of BENCHMARKS, and return the folder of its results."""
     compute, cache = Compute.of(settings, threads), Path(settings.results) / "features"
@@ -146,94 +204,52 @@ def run_benchmark(name: str, settings: Settings, threads: int | None = None) -> 
     source = Path((settings.bach if is_bach else settings.breakhis) or "")
     patches = read_bach(source) if is_bach else read_breakhis(source)
     official = [] if is_bach else read_official_folds(source)
-    contents = [file_digest(patch.path) for patch in patches]
-    groups = group_images(patches, contents)
+    cells = _make_cells(problems, patches, official, settings.seed)
 
-    cells = []
-    for problem in problems:
-        members = np.flatnonzero([problem.includes(patch) for patch in patches])
-        chosen, own = [patches[n] for n in members], [contents[n] for n in members]
-        labels = np.array([problem.classes.index(problem.label(patch)) for patch in chosen])
-        for protocol in problem.protocols:
-            cells.append(cell := _Cell(problem, protocol, members, labels))
-            try:
-                cell.splits = make_splits(
-                    problem, protocol, chosen, groups[members], own, official, settings.seed
-                )
-            except TooLittleData as error:
-                cell.note = f"Too little data: {error}."
-
-    weights, lacking = _weights(models, compute.weights)
+    weights = _weights(models, compute.weights)
     hashes = {backbone: file_digest(path) for backbone, path in weights.items()}
+    # The paper's protocol has the paper's pixels too: no stain step, and Table 4's augmentation.
+    by_image = [cell for cell in cells if cell.protocol == "paper"]
+    copies = 1 if settings.copies is None and recipe.copies else recipe.copies
+    view = View(hashes, recipe.mpp, default_target(settings.stain or "none"), "paper")
+    _attach_features(by_image, patches, view, replace(recipe, copies=copies), cache, compute)
     view = View(hashes, recipe.mpp, default_target(recipe.stain), recipe.name)
-    copies = _copies_needed(cells, recipe, len(patches))
-    needed = [n for n, count in enumerate(copies) if count >= 0]
-    cached = cache_features(
-        [patches[n] for n in needed], view, [copies[n] for n in needed], cache, compute
-    )
-    samples: dict[int, Sample] = dict(zip(needed, cached, strict=True))
+    others = [cell for cell in cells if cell.protocol != "paper"]
+    _attach_features(others, patches, view, recipe, cache, compute)
+
     ends = list(accumulate(Backbone(backbone, path).channels for backbone, path in weights.items()))
     spans = dict(zip(weights, zip([0, *ends], ends, strict=False), strict=True))
-    runnable = [model for model in models if not set(model.backbones) & set(lacking)]
-
-    def key_of(cell: _Cell, model: Model, number: int) -> str:
-        data = (
-            [samples[n].key for n in cell.members],
-            cell.labels.tolist(),
-            groups[cell.members].tolist(),
-        )
-        sides = [side.tolist() for side in cell.splits[number]]
-        return digest(
-            data, sides, cell.protocol, asdict(model), asdict(recipe), settings.seed, number
-        )
-
+    lacking = {model.name: [b for b in model.backbones if b not in weights] for model in models}
     fits = {
-        key_of(cell, model, number): (cell, model, number)
-        for cell, model in product(cells, runnable)
-        for number in range(len(cell.splits))
+        digest(cell.key(number), asdict(model), asdict(recipe), settings.seed): (
+            cell,
+            model,
+            number,
+        )
+        for cell, model in product(cells, models)
+        for number in range(0 if lacking[model.name] else len(cell.splits))
     }
     with training_device(compute) as (device, workers):
 
         def fit(what: tuple[_Cell, Model, int]) -> dict[str, Tensor]:
             cell, model, number = what
-            train, test = cell.splits[number]
+            train, test = map(np.flatnonzero, cell.splits[number])
             learner = _learner(model, len(cell.problem.classes), spans, device)
-            inside = cell.members[train]
-            units = inside if cell.protocol == "paper" else groups[inside]
+            units = train if cell.protocol == "paper" else cell.groups[train]
             seed = settings.seed * len(cell.splits) + number
-            head = fit_head(
-                learner, [samples[n] for n in inside], cell.labels[train], units, recipe, seed
-            )
-            logits = learner.logits(head, [samples[n] for n in cell.members[test]])
+            head = fit_head(learner, cell.pick(train), cell.labels[train], units, recipe, seed)
+            logits = learner.logits(head, cell.pick(test))
             return {"probabilities": torch.from_numpy(image_probabilities(logits, 1))}
 
-        results = dict(zip(fits, run_fits(fits, fit, cache, workers), strict=True))
+        results = run_fits(fits, fit, cache, workers)
 
-    outcomes = []
-    for cell, model in product(cells, models):
-        problem = cell.problem
-        absent = [backbone for backbone in model.backbones if backbone in lacking]
-        note = cell.note or (f"The weights of {absent[0]} could not be had." if absent else "")
-        scored = None
-        if not note:
-            tested = np.concatenate([np.flatnonzero(test) for _, test in cell.splits])
-            parts = [
-                results[key_of(cell, model, n)]["probabilities"] for n in range(len(cell.splits))
-            ]
-            scored = cell.labels[tested], np.concatenate(parts), groups[cell.members[tested]]
-        images = len(set(tested.tolist())) if scored else len(cell.members)
-        outcomes.append(
-            Outcome(
-                cell.protocol,
-                problem.name,
-                problem.magnification,
-                model.name,
-                problem.classes,
-                images,
-                scored,
-                note,
-            )
-        )
+    found = defaultdict(list)
+    for (cell, model, _), result in zip(fits.values(), results, strict=True):
+        found[cell, model.name].append(result["probabilities"])
+    outcomes = [
+        _outcome(cell, model, found[cell, model.name], lacking[model.name])
+        for cell, model in product(cells, models)
+    ]
     folder = Path(settings.results) / "benchmarks" / name
     data = f"{len(patches):,} images of {'BACH' if is_bach else 'BreaKHis'}"
     write_outcomes(

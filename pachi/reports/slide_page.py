@@ -65,7 +65,7 @@ def write_slide_page(
         "Pixel size": figures["mpp"]
         and f"{figures['mpp']:g} µm, from {_MPP_SOURCES[figures['mpp_source']]}",
         "Distance from the training data": distance
-        and f"{distance:.2f} (training tiles lie near 0.8; the limit is {rule.max_distance:.2f})",
+        and f"{distance:.2f} (no call is made beyond {rule.max_distance:.2f})",
         "Model": f"{store.model.name}, {store.model.hash}",
         "Engine": attributes.get("engine"),
         "pachi": figures["pachi_version"],
