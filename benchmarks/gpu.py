@@ -55,9 +55,8 @@ def main() -> int:
     args = parser.parse_args()
     if args.device != "cpu" and not torch.cuda.is_available():
         return parser.error("there is no GPU here; --device cpu tries the script itself")
-    print(
-        f"torch {torch.__version__} on {'a CPU' if args.device == 'cpu' else torch.cuda.get_device_name()}"
-    )
+    hardware = "a CPU" if args.device == "cpu" else torch.cuda.get_device_name()
+    print(f"torch {torch.__version__} on {hardware}")
     torch.manual_seed(0)
     network, heads = Backbones(map(backbone, DEFAULT_BACKBONES)), load_heads(DEFAULT_MODEL)
     blobs = torch.nn.functional.interpolate(
@@ -90,7 +89,8 @@ def main() -> int:
         )
         worst = max(worst, error if np.isfinite(error) else np.inf)
         print(
-            f"{engine.name}: {rate:,.1f} tiles/s, {rate / base_rate:.2f} times eager; features within "
+            f"{engine.name}: {rate:,.1f} tiles/s, {rate / base_rate:.2f} times eager; "
+            f"features within "
             f"{error:.3%}; batches of {engine.batch_size}; {warm_up:.0f} s to warm up"
         )
     return int(worst > MAX_ERROR)

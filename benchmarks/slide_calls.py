@@ -47,6 +47,5 @@ if __name__ == "__main__":
         row(kind, *(calls[kind, answer] for answer in answers))
     found = sum(calls[kind, answer] for kind in CARCINOMAS for answer in CARCINOMAS)
     cleared = calls["none", "normal"] + calls["none", "benign"]
-    print(
-        f"Sensitivity {found / -(-args.slides // 2):.2f}, specificity {cleared / (args.slides // 2):.2f}"
-    )
+    without = args.slides // 2
+    print(f"Sensitivity {found / (args.slides - without):.2f}, specificity {cleared / without:.2f}")

@@ -11,6 +11,7 @@ from pachi.pixels import Array
 
 UNDETERMINED = "undetermined"
 MIN_TILES = 3
+MAX_SEVERE_SHARE = 1 / 3  # The background is not called while the worst tier is this likely.
 _NEIGHBOURS = np.outer([1, 2, 1], [1, 2, 1]).astype(float)
 
 
@@ -23,7 +24,7 @@ class Call:
 
 
 def smooth(places: Array, probabilities: Array) -> Array:
-    """Each tile's probabilities averaged with its neighbours', so that no stray tile is confident."""
+    """Average each tile with its neighbours, so that no stray tile is confident."""
     grid = np.zeros((*(places.max(axis=0) + 1), probabilities.shape[1]))
     grid[tuple(places.T)] = probabilities
     near = ndimage.convolve(grid, _NEIGHBOURS[..., None], mode="constant")[tuple(places.T)]
@@ -41,7 +42,7 @@ def _connected(places: Array, chosen: Array, areas: Array, min_area_mm2: float) 
 def call_slide(
     places: Array, areas_mm2: Array, probabilities: Array, classes: Sequence[str], rule: CallRule
 ) -> Call:
-    """``places`` holds each tile's row and column, and ``probabilities`` a column for each class."""
+    """``places`` holds each tile's row and column, and ``probabilities`` a column a class."""
     everywhere = np.ones(len(places), bool)
 
     def resting_on(support: Array, category: str, reason: str = "") -> Call:
@@ -51,7 +52,7 @@ def call_slide(
     if len(places) < MIN_TILES:
         reason = f"Too little tissue: {len(places)} usable tile(s), and a call needs {MIN_TILES}."
         return resting_on(everywhere, "", reason)
-    # A share of the tissue, since false regions grow with it, but never so much as to hide a tumour.
+    # A share of the tissue, since false regions grow with it, capped so as not to hide a tumour.
     enough = min(rule.min_fraction * areas_mm2.sum(), rule.certain_area_mm2)
 
     def region(chosen: Array) -> Array | None:
@@ -69,10 +70,13 @@ def call_slide(
         return resting_on(lesion, tier[within[lesion].mean(axis=0).argmax()])
     call = resting_on(everywhere, rule.tiers[0][0])
     shares = [sum(call.probabilities[classes.index(name)] for name in tier) for tier in rule.tiers]
-    if np.argmax(shares) == 0:
+    if np.argmax(shares) == 0 and shares[-1] <= MAX_SEVERE_SHARE:
         return call
-    leaning = " or ".join(rule.tiers[np.argmax(shares)])
-    reason = f"Weak evidence: the tissue leans to {leaning}, but too little of it is confident."
+    rival = np.argmax(shares) or len(shares) - 1
+    reason = (
+        f"Weak evidence: {' or '.join(rule.tiers[rival])} has a mean probability of "
+        f"{shares[rival]:.0%}, but too little of the tissue is confident."
+    )
     return resting_on(everywhere, "", reason)
 
 

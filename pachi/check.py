@@ -53,7 +53,8 @@ def check_cohort(settings: Settings, cores: int | None) -> tuple[str, bool]:
         *sorted(findings),
         f"Slides: {len(slides):,}, of which {len(tiles):,} have tissue to classify",
         f"Tiles:  up to {total:,}; the largest slide has {max(tiles, default=0):,}",
-        f"Time:   about {core_hours:,.2f} core-hours without a GPU ({core_hours * 60 / 16:,.0f} min on 16 cores)",
+        f"Time:   about {core_hours:,.2f} core-hours without a GPU "
+        f"({core_hours * 60 / 16:,.0f} min on 16 cores)",
         f"Disk:   about {kept / 1e9:,.2f} GB of results; {total * 3 * TILE_PX**2 / 1e9:,.2f} GB of "
         "tiles pass through, within tile_budget_gb",
     ]

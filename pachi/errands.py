@@ -1,4 +1,4 @@
-"""The targets that are one job each: training, benchmarks and patches. Light enough for the Snakefile."""
+"""The targets that are one job each: training, benchmarks and patches."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,7 +77,7 @@ class Errand:
         return self.given.layout.state / "errands" / f"{digest(self.product.parts[-2:])}.json"
 
     def key(self) -> str:
-        """Changes when the product would. Reading the listings also reports their problems early."""
+        """Changes when the product would. Listing the data also reports its problems early."""
         settings, data = self.settings, []
         readers = {
             "patches": lambda path: read_patches(path, settings.mpp),

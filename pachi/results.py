@@ -17,7 +17,10 @@ from pachi.store.predictions import Predictions
 def _read_table(path: Path) -> pd.DataFrame:
     """Only our own figures become numbers: a slide named 007 or NA keeps its name."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
-    figures = r"confidence|subtype_probability|mpp|tiles|slides(_called)?|training_distance|(tissue|area_.*|excluded_.*)_mm2"
+    figures = (
+        r"confidence|subtype_probability|mpp|tiles|slides(_called)?|training_distance"
+        r"|(tissue|area_.*|excluded_.*)_mm2"
+    )
     for column in table:
         if re.fullmatch(figures, column):
             table[column] = pd.to_numeric(table[column], errors="coerce")

@@ -1,4 +1,4 @@
-"""Tissue and ink on real pictures. The whole-slide ones are thumbnails, at about the mask's scale."""
+"""Tissue and ink on real pictures. Those of whole slides are at about the mask's scale."""
 
 import numpy as np
 import pytest

@@ -49,8 +49,9 @@ def test_invasion_beside_more_carcinoma_in_situ_is_invasive():
     assert call(grid).category == "invasive"
 
 
-def test_weak_evidence_is_withheld():
-    found = call(np.tile([0.27, 0.27, 0.23, 0.23], (10, 10, 1)))
+@pytest.mark.parametrize("mean", [[0.27, 0.27, 0.23, 0.23], [0.5, 0.05, 0.4, 0.05]])
+def test_weak_evidence_is_withheld(mean):
+    found = call(np.tile(mean, (10, 10, 1)))
     assert found.category == ""
     assert "Weak evidence" in found.reason
 

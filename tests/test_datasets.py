@@ -106,9 +106,9 @@ def test_no_case_or_duplicate_crosses_a_patient_split_of_all_breakhis(listing, s
 
 @needs_data
 def test_the_official_and_eva_splits_are_the_published_ones(listing):
-    chosen, _, ((_, test),) = _splits(listing, BREAKHIS_PROBLEMS[-1], "eva")
+    _, _, ((_, test),) = _splits(listing, BREAKHIS_PROBLEMS[-1], "eva")
     assert test.sum() == 339
-    chosen, _, splits = _splits(
+    _, _, splits = _splits(
         listing, BREAKHIS_PROBLEMS[0], "official", official=read_official_folds(DATA / "breakhis")
     )
     rows = [

@@ -28,8 +28,10 @@ FILES = {
         }
     ),
     "asap.xml": f"""<ASAP_Annotations><Annotations>
-        <Annotation Type="Polygon" PartOfGroup="Tumour">{_vertices("Coordinate", OUTER)}</Annotation>
-        <Annotation Type="Polygon" PartOfGroup="Exclusion">{_vertices("Coordinate", HOLE)}</Annotation>
+        <Annotation Type="Polygon" PartOfGroup="Tumour">
+        {_vertices("Coordinate", OUTER)}</Annotation>
+        <Annotation Type="Polygon" PartOfGroup="Exclusion">
+        {_vertices("Coordinate", HOLE)}</Annotation>
         </Annotations></ASAP_Annotations>""",
     "aperio.XML": f"""<Annotations><Annotation Name="Tumour"><Regions>
         <Region Type="0" NegativeROA="1">{_vertices("Vertex", HOLE)}</Region>

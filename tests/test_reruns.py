@@ -10,6 +10,7 @@ from synthetic import write_slide
 from pachi.cohort import work
 from pachi.cohort.plan import make_plan
 from pachi.cohort.status import describe
+from pachi.errors import InputError
 from pachi.model import cpu_engine
 from pachi.slides.pyramid import write_pyramid
 from pachi.stages.tile import tile_batch
@@ -143,3 +144,23 @@ def test_a_batch_stops_tiling_at_its_budget_and_still_finishes(job):
     tile_batch(plan, 0, 1)
     assert 1 <= len(list(plan.tile_folder(0).iterdir())) < len(plan.batches[0].slides)
     assert {row["tiles"] for row in finish(plan).values()} == {"8"}
+
+
+def test_exports_last_until_their_predictions_change(done):
+    export = done["results"] / "exports/features/a.h5"
+    run(**done, exports="features")
+    assert due(**done) == {}
+    run(**done, min_confidence=0.9)
+    assert export.exists()
+    write_slide(done["slides"] / "a.svs", seed=5)
+    started(**done)
+    assert not export.exists()
+
+
+def test_links_into_a_lost_file_system_stop_the_run_and_cost_no_result(done, tmp_path):
+    (done["slides"] / "a.svs").unlink()
+    (done["slides"] / "a.svs").symlink_to(tmp_path / "unmounted/a.svs")
+    before = snapshot(done["results"])
+    with pytest.raises(InputError, match=r"a\.svs cannot be reached"):
+        started(**done)
+    assert snapshot(done["results"]) == before

@@ -68,7 +68,8 @@ def test_a_workbook_reads_as_its_author_sees_it(folder):
 
 
 def test_all_of_a_sheets_problems_are_listed_at_once(folder):
-    text = "path,mpp,roi\nnone.svs\nscans/007.svs,40x,gone.xml\n,1\nscans/007.svs\nscans/a,b.svs,1,,\nscans\n"
+    text = "path,mpp,roi\nnone.svs\nscans/007.svs,40x,gone.xml\n,1\n"
+    text += "scans/007.svs\nscans/a,b.svs,1,,\nscans\n"
     with pytest.raises(InputError) as caught:
         read(folder, text + "scans/007.svs,1,,extra")
     for problem in (

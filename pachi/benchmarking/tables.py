@@ -1,4 +1,4 @@
-"""A benchmark's results: metrics.csv, a picture for each cell, and a page that sets the paper beside them."""
+"""A benchmark's results: metrics.csv, a picture for each cell, and a page beside the paper."""
 
 import csv
 from dataclasses import dataclass
@@ -65,10 +65,11 @@ def write_outcomes(folder: Path, outcomes: list[Outcome], source: str) -> None:
     page = [
         f"# Results on {source}",
         "",
-        "The paper's accuracy is most likely the mean of one-against-rest accuracies, and it splits "
-        "by image. Only `patient` and `eva` rows say anything about a new patient.",
+        "The paper's accuracy is most likely the mean of one-against-rest accuracies, and it "
+        "splits by image. Only `patient` and `eva` rows say anything about a new patient.",
         "",
-        "| Protocol | Task | Power | Model | Images | Top-1 | Balanced (95%) | AUC | One against rest | Paper |",
+        "| Protocol | Task | Power | Model | Images | Top-1 | Balanced (95%) | AUC "
+        "| One against rest | Paper |",
         "|---|---|---|---|---|---|---|---|---|---|",
     ]
     with aside(folder) as partial:

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from pachi.cohort.demo import DEMO_FINGERPRINT, demo_slide
 from pachi.cohort.discover import Slide, find_slides
+from pachi.cohort.fingerprint import UNREACHABLE
 from pachi.cohort.work import Run, Work, slide_model
-from pachi.errors import InputError, JobError
+from pachi.errors import InputError, JobError, refuse
 from pachi.files import PARTIAL_SUFFIX, digest, read_json, remove, write_json
 from pachi.model.description import parse_description
 from pachi.model.devices import gpu_count
 from pachi.settings import Settings
-from pachi.store.layout import EXPORTS, REPORTS, Layout
+from pachi.store.layout import EXPORTS, REPORTS, Layout, store_attributes
 
 PLAN_FILE = "plan.json"
 MAX_BATCH_SLIDES = 100
@@ -116,7 +117,14 @@ def make_plan(settings: Settings, on_cluster: bool = False, redo: bool = False) 
     """Plan what remains to be done. This writes nothing, and opens no slide."""
     run, layout = Run(settings, slide_model(settings)), settings.layout
     if settings.slides:
+        if settings.slides == settings.results:
+            raise InputError(f"results={settings.results} is the folder of slides. Name another.")
         work = [run.work(slide) for slide in find_slides(Path(settings.slides))]
+        # Links into a file system that is down must not turn finished slides into failed ones.
+        lost = [item.slide.path for item in work if item.fingerprint == UNREACHABLE]
+        refuse(
+            settings.slides, [f"{path} cannot be reached. Is it a broken link?" for path in lost]
+        )
     else:
         work = [run.work(demo_slide(layout), (DEMO_FINGERPRINT, 0))]
     due = [n for n, item in enumerate(work) if redo or not run.is_reported(item, run.receipt(item))]
@@ -144,18 +152,23 @@ def make_plan(settings: Settings, on_cluster: bool = False, redo: bool = False) 
 
 
 def _withdraw_stale(plan: Plan) -> None:
-    """Delete reports that no longer hold, before the work that replaces them begins."""
+    """Delete what no longer holds, before the work that replaces it begins."""
     layout = plan.run.settings.layout
     for number in range(len(plan.batches)):
         for work in plan.batch_work(number):
             receipt = plan.run.receipt(work)
-            if plan.redo:
-                remove(layout.of("store", work.id))
+            stale = ["store"] if plan.redo else []
             if plan.redo or not plan.run.is_fresh(work, receipt):
+                stale += ["receipt", *REPORTS]
                 for path in layout.cohort_files.values() if receipt else ():
                     remove(path)
-                for kind in ("receipt", *REPORTS, *EXPORTS):
-                    remove(layout.of(kind, work.id))
+            if plan.batches[number].classify:
+                record = store_attributes(layout.of("store", work.id))
+                stale += [] if plan.run.is_current(work, record) else EXPORTS
+                if not plan.run.same_pixels(work, record.get("inputs", {})):
+                    stale.append("tile_store")
+            for kind in stale:
+                remove(layout.of(kind, work.id))
 
 
 def start(plan: Plan) -> None:

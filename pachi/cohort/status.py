@@ -54,8 +54,10 @@ def describe(layout: Layout, everything: bool = False) -> str:
     counts = Counter(slide.status for slide in slides)
     done = len(slides) - counts["waiting"] - counts["failed"]
     lines = [
-        f"{len(slides):,} slides: {done:,} done, {counts['waiting']:,} waiting, {counts['failed']:,} failed",
-        f"Of those done: {counts['ok']:,} ok, {counts['no_call']:,} no_call, {counts['no_tissue']:,} no_tissue",
+        f"{len(slides):,} slides: {done:,} done, {counts['waiting']:,} waiting, "
+        f"{counts['failed']:,} failed",
+        f"Of those done: {counts['ok']:,} ok, {counts['no_call']:,} no_call, "
+        f"{counts['no_tissue']:,} no_tissue",
     ]
     if is_locked(layout, "slides"):
         lines.append(f"A run is in progress. Its logs are in {layout.root / 'logs' / str(number)}.")

@@ -12,7 +12,7 @@ from pachi.errors import InputError
 from pachi.files import digest, file_digest, read_json
 from pachi.model.description import CallRule, Description, read_description
 from pachi.settings import Settings
-from pachi.store.layout import REPORTS, is_whole, store_attributes
+from pachi.store.layout import is_whole, store_attributes
 
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
@@ -79,12 +79,8 @@ class Run:
         return {name for name, on in wanted.items() if on}
 
     @cached_property
-    def report_kinds(self) -> list[str]:
-        return [*REPORTS, *sorted(self.settings.exports)]
-
-    @cached_property
     def report_key(self) -> str:
-        return digest(REPORTS_VERSION, self.model.to_json(), asdict(self.rule), self.report_kinds)
+        return digest(REPORTS_VERSION, self.model.to_json(), asdict(self.rule))
 
     @cached_property
     def _model_keys(self) -> tuple[str, str]:
@@ -138,5 +134,6 @@ class Run:
         return (
             self.is_fresh(work, receipt)
             and self._has_all(work, receipt)
+            and (not receipt["tiles"] or set(self.settings.exports) <= set(receipt["files"]))
             and all(self.settings.layout.of(kind, work.id).exists() for kind in receipt["files"])
         )

@@ -30,11 +30,11 @@ class TrainedModel:
             return engine
 
     def normalise(self, tiles: Array) -> Array:
-        """Recolour uint8 RGB tiles of one slide as the workflow would, fitting the stain on them."""
+        """Recolour uint8 RGB tiles of one slide as the workflow would, by a fit to them."""
         return normalise(tiles, Stain(**self.description.stain))
 
     def predict(self, tiles: Array) -> pd.DataFrame:
-        """A row of ``prob_<class>`` for each of N x 224 x 224 x 3 uint8 tiles, taken as they are."""
+        """A row of ``prob_<class>`` for each of N x 224 x 224 x 3 uint8 tiles, taken as given."""
         tiles = np.asarray(tiles)
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (TILE_PX, TILE_PX, 3):
             raise InputError(
@@ -60,7 +60,8 @@ def load_model(
     """The model in a folder that `train` made, or the default. The options are the workflow's."""
     if device not in ("auto", "cpu", "cuda") or engine not in ("auto", "torch", "tuned"):
         raise InputError(
-            f"device is auto, cpu or cuda, and engine is auto, torch or tuned; not {device!r} and {engine!r}."
+            f"device is auto, cpu or cuda, and engine is auto, torch or tuned; "
+            f"not {device!r} and {engine!r}."
         )
     compute = Compute(device, engine, threads, Path(weights) if weights else None)
     return TrainedModel(Path(path) if path else DEFAULT_MODEL, compute)

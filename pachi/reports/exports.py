@@ -68,7 +68,7 @@ def write_qupath(path: Path, store: Predictions) -> None:
 
 
 def write_ome_zarr(path: Path, store: Predictions) -> None:
-    """OME-NGFF 0.4: a channel for each class, a pixel for each tile, and NaN where there is none."""
+    """OME-NGFF 0.4: a channel a class, a pixel a tile, and NaN where there is none."""
     grid, classes = store.grid, store.model.classes
     maps = np.full((len(classes), grid.rows, grid.columns), np.nan, np.float32)
     maps[:, *store.places.T] = store["probabilities"].T

@@ -14,7 +14,7 @@ from pachi.pixels import Array
 def write_pyramid(
     path: Path, pixels: Array, mpp: float | tuple[float, float] | None, **options: Any
 ) -> Path:
-    """JPEG tiles unless ``options`` for tifffile say otherwise. A .svs file is in Aperio's layout."""
+    """JPEG tiles unless ``options`` for tifffile say otherwise. A .svs is laid out as Aperio's."""
     options = {"tile": (256, 256), "compression": "jpeg", "photometric": "rgb", **options}
     description = None
     if path.suffix.lower() == ".svs":

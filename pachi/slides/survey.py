@@ -16,7 +16,7 @@ from pachi.slides.tissue import INK, TISSUE, USUAL_GLASS, check_stain, find_glas
 from pachi.tasks import in_parallel
 
 MASK_PX = 16  # A tile's side in the tissue mask.
-MIN_TISSUE_SHARE = 0.35
+MIN_TISSUE_SHARE = 0.5  # Models learn from tissue, and take much glass for a lumen.
 MAX_INK_SHARE = 0.06
 OVERVIEW_PX = 700  # A small slide's overview is finer than its mask, to be worth looking at.
 BLOCK_SOURCE_PX = 2048  # How much of a level one read for the overview may span.

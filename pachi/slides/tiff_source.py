@@ -1,4 +1,4 @@
-"""The direct reader: each stored tile of a JPEG or JPEG 2000 TIFF is decoded once, already shrunk."""
+"""The direct reader: each tile of a JPEG or JPEG 2000 TIFF is decoded once, already shrunk."""
 
 import io
 import os

@@ -25,7 +25,7 @@ PAGE_COLUMNS = [
 
 
 def _rows(plan: Plan, columns: list[str]) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Each slide's row, and its category probabilities. The sheet's own columns join ``columns``."""
+    """Each slide's row and category probabilities. The sheet's own columns join ``columns``."""
     own: dict[str, str] = {}
     typed = dict.fromkeys(name for work in plan.work for name in work.slide.extra)
     for name in typed:

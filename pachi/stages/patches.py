@@ -49,8 +49,8 @@ def classify_patches(settings: Settings, threads: int | None = None) -> Path:
     patches = read_patches(Path(settings.patches or ""), settings.mpp)
     if model.mpp and not any(patch.has_scale for patch in patches):
         raise InputError(
-            f"The patches in {settings.patches} have no pixel size. Add an mpp column to the sheet, "
-            "or pass --config mpp=0.5."
+            f"The patches in {settings.patches} have no pixel size. Add an mpp column to the "
+            "sheet, or pass --config mpp=0.5."
         )
 
     def tiles_of(patch: Patch) -> Array | SlideError:

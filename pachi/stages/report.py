@@ -12,6 +12,7 @@ from pachi.reports.exports import EXPORTERS, write_qupath
 from pachi.reports.heatmap import draw_layers, write_heatmap
 from pachi.reports.slide_page import write_slide_page
 from pachi.reports.summary import summarise
+from pachi.store.layout import EXPORTS, REPORTS
 from pachi.store.predictions import Predictions
 from pachi.tables import write_csv
 from pachi.workers import forked_map, usable_cores
@@ -23,7 +24,7 @@ REPORT_COLUMNS = [
 
 
 def report_slide(run: Run, work: Work) -> None:
-    paths = {kind: run.settings.layout.of(kind, work.id) for kind in (*run.report_kinds, "store")}
+    paths = {kind: run.settings.layout.of(kind, work.id) for kind in (*REPORTS, *EXPORTS, "store")}
     store = Predictions(paths["store"])
     store.model = run.model  # The same predictions, but perhaps with newer thresholds or figures.
     summary = summarise(store, run.rule)

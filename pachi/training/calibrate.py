@@ -25,7 +25,7 @@ def image_probabilities(logits: Sequence[Array], temperature: float) -> Array:
 
 
 def fit_temperature(logits: Sequence[Array], labels: Array) -> float:
-    """The temperature under which held-out images' labels are most likely, classes counting alike."""
+    """The temperature that makes held-out images' labels most likely, classes counting alike."""
     weights = 1 / np.bincount(labels)[labels]
     tiles, counts = np.concatenate(logits), np.array([len(image) for image in logits])
     truth, starts = np.repeat(labels, counts), np.cumsum(counts) - counts
@@ -113,7 +113,7 @@ def fit_call_rule(
     tile_mm2: float,
     max_distance: float,
 ) -> tuple[CallRule, dict[str, float]]:
-    """Choose thresholds on slides assembled from held-out fields. Also returns how they did there."""
+    """Choose thresholds on slides assembled from held-out fields. Also returns how they did."""
     tier_of = {name: number for number, tier in enumerate(tiers) for name in tier}
     field_tiers = np.array([tier_of[classes[label]] for label in labels])
     rng = np.random.default_rng(0)

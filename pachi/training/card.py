@@ -58,8 +58,9 @@ def _slide_calls(model: Description) -> list[str]:
         f"{', and '.join(f'{level:.2f} for ' + ' or '.join(tier) for tier, level in levels)}.",
         f"- A call needs confident regions of {rule.min_area_mm2:.2g} mm² or more, which add up to "
         f"{rule.min_fraction:.0%} of the tissue or to {rule.certain_area_mm2:.2g} mm².",
-        f"- On the {fitted['slides']} assembled slides that these were fitted on, sensitivity for the "
-        f"most severe tier is {fitted['sensitivity']:.2f} and specificity {fitted['specificity']:.2f}.",
+        f"- On the {fitted['slides']} assembled slides that these were fitted on, sensitivity "
+        f"for the most severe tier is {fitted['sensitivity']:.2f} and specificity "
+        f"{fitted['specificity']:.2f}. That is a fit, not a test: expect less on new patients.",
     ]
     for category, level in rule.subtype_confidence.items():
         named = f"named from a probability of {level:.2f}" if level else "always `undetermined`"
@@ -85,8 +86,8 @@ def model_card(model: Description) -> str:
     for name, task in model.tasks.items():
         trained = task.training
         lines.append(
-            f"- **{name}** ({', '.join(task.classes)}): the mean of {task.members} head(s), trained on "
-            f"{trained['images']:,} images of {_DATASETS[trained['dataset']]}. "
+            f"- **{name}** ({', '.join(task.classes)}): the mean of {task.members} head(s), "
+            f"trained on {trained['images']:,} images of {_DATASETS[trained['dataset']]}. "
             f"{trained['images_with_patient']:,} of them have a known patient."
         )
     if any(task.training["dataset"] in ("bach", "breakhis") for task in model.tasks.values()):

@@ -1,4 +1,4 @@
-"""Training one task: a head for each fold of patients, each judged on the fold that it never saw."""
+"""Training one task: a head for each fold of patients, judged on the fold that it never saw."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
