@@ -30,7 +30,7 @@ def mosaic(fields: Sequence[Patch], columns: int, mpp: float = 0.5) -> Array:
     for number, field in enumerate(fields):
         top, left = margin + number // columns * height, margin + number % columns * width
         pixels[top : top + height, left : left + width] = resample(
-            load_image(field.path), (width, height)
+            np.asarray(load_image(field.path)), (width, height)
         )
     return pixels
 

@@ -58,7 +58,7 @@ def at_scale(patch: Patch, model_mpp: float | None) -> Array:
     """The patch's pixels at ``model_mpp``; for a model without a scale, squeezed into one tile."""
     image = load_image(patch.path)
     if model_mpp is None:
-        return np.asarray(resample(image, (TILE_PX, TILE_PX)))
+        return resample(np.asarray(image), (TILE_PX, TILE_PX))
     width_um, height_um = field_um(patch, image.size)
     size = round(width_um / model_mpp), round(height_um / model_mpp)
     if min(size) < MIN_TILE_SHARE * TILE_PX:
@@ -71,7 +71,7 @@ def at_scale(patch: Patch, model_mpp: float | None) -> Array:
             f"{patch.path.name} has {width_um / image.width:.3g} µm pixels, too coarse for a model "
             f"that works at {model_mpp:.3g}."
         )
-    return np.asarray(resample(image, size))
+    return resample(np.asarray(image), size)
 
 
 def mirror_out(rgb: Array, side: int) -> Array:

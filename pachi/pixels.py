@@ -5,6 +5,15 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from cykooz_resizer import (
+    CropBox,
+    FilterType,
+    ImageData,
+    PixelType,
+    ResizeAlg,
+    ResizeOptions,
+    Resizer,
+)
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -15,6 +24,7 @@ Box = tuple[float, float, float, float]
 
 TILE_PX = 224
 WHITE = (255, 255, 255)
+_BICUBIC = ResizeAlg.convolution(FilterType.catmull_rom)
 
 
 def on_glass(image: Image.Image) -> Image.Image:
@@ -37,9 +47,13 @@ def from_array(pixels: Array) -> Image.Image:
     return on_glass(Image.fromarray(pixels))
 
 
-def resample(image: Image.Image, size: tuple[int, int], box: Box | None = None) -> Image.Image:
-    """The one filter between any source scale and the model's."""
-    return image.resize(size, Image.Resampling.BICUBIC, box)
+def resample(rgb: Array, size: tuple[int, int], box: Box | None = None) -> Array:
+    """The one filter between any source scale and the model's: bicubic with SIMD."""
+    source = ImageData(rgb.shape[1], rgb.shape[0], PixelType.U8x3, rgb.tobytes())
+    result = ImageData(*size, PixelType.U8x3)
+    crop = box and CropBox(box[0], box[1], box[2] - box[0], box[3] - box[1])
+    Resizer().resize(source, result, ResizeOptions(resize_alg=_BICUBIC, crop_box=crop))
+    return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
 
 
 def import_tiatoolbox(module: str, purpose: str) -> ModuleType:

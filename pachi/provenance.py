@@ -7,7 +7,16 @@ from importlib.metadata import PackageNotFoundError, version
 import pachi
 
 _PACKAGES = (
-    *("numpy", "pillow", "openslide-python", "openslide-bin", "tifffile", "simplejpeg", "zarr"),
+    *(
+        "numpy",
+        "pillow",
+        "cykooz_resizer",
+        "openslide-python",
+        "openslide-bin",
+        "tifffile",
+        "simplejpeg",
+        "zarr",
+    ),
     *("dask", "ncnn", "onnxruntime", "torch", "timm", "tiatoolbox"),
 )
 

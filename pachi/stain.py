@@ -1,5 +1,7 @@
 """Stain normalisation: fitted once on a sample of clean tissue, then applied as a fixed map."""
 
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +16,7 @@ MAX_FIT_PIXELS = 40_000
 MIN_FIT_PIXELS = 200
 MIN_STAIN_ANGLE = np.radians(12)
 MAX_GAIN = 3.5
+_LOGS = np.log(np.arange(1, 257, dtype=np.float32))
 
 
 @dataclass(frozen=True)
@@ -116,14 +119,15 @@ def fit_stain(rgb: Array, target: Stain, glass: Array | None = None) -> Stain:
 def _density_map(source: Stain, target: Stain) -> StainMap:
     # log(out) = log(in + 1) @ matrix + offset: unmixing and remixing are one product.
     mix = np.linalg.pinv(source.rows) @ np.array(target.rows)
-    matrix = mix.astype(np.float32)
-    offset = (np.log(256) - np.log(np.add(source.glass, 1)) @ mix).astype(np.float32)
+    offset = np.log(256) - np.log(np.add(source.glass, 1)) @ mix
+    # numpy and BLAS are slow on rows of three, so the product takes several pixels a row.
+    matrices = {n: np.kron(np.eye(n), mix).astype(np.float32) for n in (1, 2, 4)}
 
     def apply(rgb: Array) -> Array:
-        values = rgb.reshape(-1, 3).astype(np.float32)
-        values += 1
-        values = (np.log(values, out=values) @ matrix).reshape(-1, rgb.shape[-2] * 3)
-        values += np.tile(offset, rgb.shape[-2])  # Whole rows: numpy is slow on rows of three.
+        width = rgb.shape[-2]
+        matrix = matrices[math.gcd(width, 4)]
+        values = (_LOGS.take(rgb).reshape(-1, len(matrix)) @ matrix).reshape(-1, 3 * width)
+        values += np.tile(offset.astype(np.float32), width)
         np.exp(values, out=values)
         values -= 0.5
         return np.asarray(np.clip(values, 0, 255, out=values).astype(np.uint8).reshape(rgb.shape))
@@ -132,8 +136,6 @@ def _density_map(source: Stain, target: Stain) -> StainMap:
 
 
 def _reinhard_map(source: Stain, target: Stain) -> StainMap:
-    import warnings
-
     from skimage.color import lab2rgb
 
     steps = np.linspace(0, 255, 33)

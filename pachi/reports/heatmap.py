@@ -76,7 +76,7 @@ def draw_layers(store: Predictions, summary: Summary) -> Layers:
     bar_mm = max(n * decade for n in (1, 2, 5) if n * decade <= width_mm / 3.99)
     colours = class_colours(store.model.tasks[CATEGORY].classes)
     return Layers(
-        resample(Image.fromarray(store["overview"]), size),
+        Image.fromarray(resample(store["overview"], size)),
         _painted(_spread(leading, size), list(colours.values())),
         _painted(inside[3:-3, 3:-3] & ~core, ["#000000"]),
         _painted(excluded, [EXCLUSION_COLOURS[cause] for cause in EXCLUDED]),

@@ -9,7 +9,7 @@ from PIL import Image
 from pachi.cohort.demo import DEMO_FINGERPRINT, DEMO_NOTE
 from pachi.cohort.discover import printable
 from pachi.model.description import CATEGORY, CallRule
-from pachi.pixels import TILE_PX, Array, resample
+from pachi.pixels import TILE_PX, Array
 from pachi.reports.heatmap import Layers, legend
 from pachi.reports.html import write_page
 from pachi.reports.summary import Summary
@@ -23,7 +23,7 @@ def _spotlight(tile: Array, evidence: Array) -> Image.Image:
     """The tile, dimmed where it adds least to the class."""
     level = ((evidence - evidence.min()) / max(np.ptp(evidence), 1e-9)).astype(np.float32)
     # The 4 x 4 places cover 8 x 8 cells of the feature map, of which the tile fills 7 x 7.
-    light = np.asarray(resample(Image.fromarray(level), (TILE_PX, TILE_PX), (0, 0, 3.5, 3.5)))
+    light = np.asarray(Image.fromarray(level).resize((TILE_PX, TILE_PX), box=(0, 0, 3.5, 3.5)))
     return Image.fromarray((tile * (0.15 + 0.85 * light.clip(0, 1)[..., None])).astype(np.uint8))
 
 

@@ -32,23 +32,21 @@ EXCLUDED = [tile for tile in Tile if tile > Tile.USED]
 
 def sharpness(green: Array) -> float:
     """Fine detail as a share of coarser detail, so that contrast does not matter."""
-    fine = coarse = 0.0
-    for lines in (green[::4].astype(np.int16), green[:, ::4].T.astype(np.int16)):
-        fine += float(np.abs(lines[:, :-2] + lines[:, 2:] - 2 * lines[:, 1:-1]).mean())
-        coarse += float(np.abs(lines[:, :-8] + lines[:, 8:] - 2 * lines[:, 4:-4]).mean())
-    return (fine - 2 * NOISE_GREY_LEVELS) / max(coarse, 1e-6)
+    lines = np.concatenate([green[::8], green[:, ::8].T], dtype=np.int16)
+    middle = 2 * lines[:, 4:-4]
+    fine = np.abs(lines[:, 3:-5] + lines[:, 5:-3] - middle).sum(dtype=np.int32)
+    coarse = np.abs(lines[:, :-8] + lines[:, 8:] - middle).sum(dtype=np.int32)
+    return float(fine - NOISE_GREY_LEVELS * middle.size) / max(int(coarse), 1)
 
 
 def _has_edge(rgb: Array) -> bool:
     """Whether a dark, colourless line runs through the tile."""
-    green = rgb[::2, ::2, 1]
-    if np.count_nonzero(green < 90) < 50:
-        return False
+    green = rgb[::2, ::2, 1].astype(np.int16)
     line = green < 90
-    for channel in (0, 2):
-        line &= np.abs(rgb[::2, ::2, channel].astype(np.int16) - green) < 18
-    if np.count_nonzero(line) < 50:
-        return False
+    for channel in (2, 0):
+        line &= np.abs(rgb[::2, ::2, channel] - green) < 18
+        if np.count_nonzero(line) < 50:  # Most tiles end here.
+            return False
     pieces = ndimage.find_objects(ndimage.label(line, np.ones((3, 3)))[0])
     return any(span.stop - span.start > 0.4 * len(line) for piece in pieces for span in piece)
 

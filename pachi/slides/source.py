@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
 
-from pachi.pixels import Box, resample
+from pachi.pixels import Array, Box, resample
 
 Rect = tuple[int, int, int, int]  # Left, top, right, bottom.
 MAX_SHRINK = 8
@@ -21,7 +22,7 @@ class Source:
     sizes: list[tuple[int, int]]  # Each level's width and height, largest first.
     # (level, shrink, rect) to RGB. ``rect`` counts pixels of the level after shrinking it by a
     # power of two. Whatever is unscanned or outside is white. Thread-safe; raises DamagedRegion.
-    read: Callable[[int, int, Rect], Image.Image]
+    read: Callable[[int, int, Rect], Array]
     mpp: tuple[float, float] | None = None
     bounds: Rect | None = None  # The scanned part of level 0.
     icc_profile: bytes | None = None
@@ -46,7 +47,7 @@ class Source:
         halvings = max(0, math.floor(math.log2(allowed / self.downsample(level))))
         return level, min(2**halvings, MAX_SHRINK)
 
-    def sample(self, box_level0: Box, size: tuple[int, int]) -> Image.Image:
+    def sample(self, box_level0: Box, size: tuple[int, int]) -> Array:
         """A box of the slide, resampled to ``size``."""
         left, top, right, bottom = box_level0
         steps = (right - left) / size[0], (bottom - top) / size[1]
@@ -56,17 +57,17 @@ class Source:
         x0, y0, x1, y1 = (edge / scale + shift for edge in box_level0)
         margin = _FILTER_REACH * max(1, max(steps) / scale)
         x, y = math.floor(x0 - margin), math.floor(y0 - margin)
-        image = self.read(level, shrink, (x, y, math.ceil(x1 + margin), math.ceil(y1 + margin)))
+        rgb = self.read(level, shrink, (x, y, math.ceil(x1 + margin), math.ceil(y1 + margin)))
         dx, dy = (round(n * scale) / scale if self.starts_on_level0 else n for n in (x, y))
-        return resample(image, size, (x0 - dx, y0 - dy, x1 - dx, y1 - dy))
+        return resample(rgb, size, (x0 - dx, y0 - dy, x1 - dx, y1 - dy))
 
 
 def shrinking(
     read: Callable[[int, Rect], Image.Image], sizes: list[tuple[int, int]]
-) -> Callable[[int, int, Rect], Image.Image]:
+) -> Callable[[int, int, Rect], Array]:
     """``Source.read`` from a reader of full-size rectangles that lie inside their level."""
 
-    def read_shrunk(level: int, shrink: int, rect: Rect) -> Image.Image:
+    def read_shrunk(level: int, shrink: int, rect: Rect) -> Array:
         left, top, right, bottom = (edge * shrink for edge in rect)
         inside = (
             max(left, 0),
@@ -77,6 +78,6 @@ def shrinking(
         image = Image.new("RGB", (right - left, bottom - top), "white")
         if inside[0] < inside[2] and inside[1] < inside[3]:
             image.paste(read(level, inside), (inside[0] - left, inside[1] - top))
-        return image.reduce(shrink) if shrink > 1 else image
+        return np.asarray(image.reduce(shrink) if shrink > 1 else image)
 
     return read_shrunk

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from pachi.errors import DamagedRegion, SlideError
-from pachi.pixels import TILE_PX, Array
+from pachi.pixels import TILE_PX, Array, resample
 from pachi.slides.grid import Grid, choose_mpp, make_grid
 from pachi.slides.quality import Tile
 from pachi.slides.source import Source
@@ -45,8 +45,8 @@ class GridReader:
     ) -> Array:
         """A block of tiles, ``px`` pixels a tile."""
         box = self.grid.box(row, column, rows, columns)
-        image = self.source.sample(box, (columns * px, rows * px))
-        return np.asarray(self._to_srgb.apply(image) if self._to_srgb else image)
+        rgb = self.source.sample(box, (columns * px, rows * px))
+        return np.asarray(self._to_srgb.apply(Image.fromarray(rgb))) if self._to_srgb else rgb
 
 
 @dataclass
@@ -87,8 +87,8 @@ def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
             # Only a coarse level may be damaged, so go by the tiles that the model would get.
             for down, across in np.ndindex(rows, columns):
                 try:
-                    tile = Image.fromarray(reader.read(row + down, column + across))
-                    view[down * px :, across * px :][:px, :px] = np.asarray(tile.resize((px, px)))
+                    tile = reader.read(row + down, column + across)
+                    view[down * px :, across * px :][:px, :px] = resample(tile, (px, px))
                 except DamagedRegion:
                     unreadable[row + down, column + across] = True
 

@@ -102,7 +102,7 @@ class _DirectReader:
             return None
         return pixels if pixels.shape == (height, width, 3) else None
 
-    def read(self, number: int, shrink: int, rect: Rect) -> Image.Image:
+    def read(self, number: int, shrink: int, rect: Rect) -> Array:
         level = self._levels[number]
         width, height = level.tile[0] // shrink, level.tile[1] // shrink
         columns = -(-level.size[0] // level.tile[0])
@@ -121,7 +121,7 @@ class _DirectReader:
                 x0, x1 = max(left, column * width), min(right, (column + 1) * width)
                 tile = tile[y0 % height :, x0 % width :][: y1 - y0, : x1 - x0]
                 canvas[y0 - top : y1 - top, x0 - left : x1 - left] = tile
-        return Image.fromarray(canvas)
+        return canvas
 
 
 def read_directly(path: Path, reference: Source) -> Source:

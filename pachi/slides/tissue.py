@@ -14,7 +14,7 @@ from pachi.stain import optical_density
 GLASS, TISSUE, INK = 0, 1, 2
 USUAL_GLASS = np.array([245, 245, 245], np.float32)
 MIN_CHROMA = 0.02
-_SAMPLE_PIXELS = 400_000
+_SAMPLE_PIXELS = 100_000
 _STRIP_ROWS = 256
 
 
@@ -84,7 +84,7 @@ def check_stain(overview: Array, glass: Array) -> None:
 
 def check_not_immunostain(tiles: Array, glass: Array) -> None:
     """Look closer: in an overview, brown nuclei among blue ones blend into a purple."""
-    density = optical_density(tiles[:, ::3, ::3].reshape(-1, 3), glass)
+    density = optical_density(tiles[:, ::7, ::7].reshape(-1, 3), glass)
     density = density[np.ptp(density, axis=1) > 0.1]
     red, green, blue = density.T
     brown = (blue > green + 0.05) & (green > red) & (blue > red + 0.25) & ~_has_eosin(density)
