@@ -9,6 +9,7 @@ dependencies:
   - libglib=2
   - openjpeg=2.5
   - pip:
+      - cykooz-resizer==4.0.1
       - dask==2026.7.0
       - defusedxml==0.7.1
       - filelock==3.28.0

@@ -3,6 +3,7 @@
 import csv
 import subprocess
 import sys
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ from pachi.stages.tile import tile_batch
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the public data is not in {DATA}")
+# tiatoolbox needs these of the system, and nothing else here does.
+HAS_TIATOOLBOX = all(map(find_library, ("GL", "gthread-2.0", "openjp2")))
+needs_tiatoolbox = pytest.mark.skipif(
+    not HAS_TIATOOLBOX, reason="libGL, GLib or OpenJPEG is absent"
+)
 
 
 def settings_of(**config):

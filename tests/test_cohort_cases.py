@@ -8,7 +8,7 @@ import pytest
 import synthetic
 import tifffile
 from PIL import Image, ImageDraw, ImageFilter
-from support import cohort, read_csv, snakemake
+from support import HAS_TIATOOLBOX, cohort, read_csv, snakemake
 from synthetic import GLASS, MPP, TILE, at_mpp, section, spoil_tiles
 
 from pachi.slides.pyramid import write_pyramid
@@ -20,7 +20,7 @@ FORMATS = [
     "ome_zarr",
     "ome_zarr3",
     "dicom",
-    "jp2",
+    *["jp2"] * HAS_TIATOOLBOX,
     "plain",
     "CAPITALS",
 ]
@@ -104,7 +104,8 @@ def _formats(folder, add):
     Image.fromarray(pixels).save(
         folder / "jp2.jp2", tile_size=(1024, 1024), quality_layers=[12], irreversible=True
     )
-    add(folder / "jp2.jp2", mpp=0.65)
+    if HAS_TIATOOLBOX:
+        add(folder / "jp2.jp2", mpp=0.65)
     Image.fromarray(pixels).save(folder / "plain.png", compress_level=1)
     add(folder / "plain.png", mpp=0.65)
     alpha = np.where((pixels == GLASS).all(axis=2), 0, 255).astype("u1")

@@ -8,7 +8,7 @@ import pytest
 import shapely
 import synthetic
 import zarr
-from support import read_csv, run
+from support import HAS_TIATOOLBOX, needs_tiatoolbox, read_csv, run
 from synthetic import MPP, TILE
 
 import pachi
@@ -28,7 +28,7 @@ def results(tmp_path_factory, tiny):
         **tiny,
         slides=folder / "007.scn",
         results=folder / "results",
-        exports="ome-zarr,tiatoolbox,features",
+        exports="ome-zarr,features" + ",tiatoolbox" * HAS_TIATOOLBOX,
     )
     return folder / "results"
 
@@ -64,6 +64,7 @@ def test_geojson_is_in_qupaths_frame_as_regions_and_tiles(results):
     )
 
 
+@needs_tiatoolbox
 def test_the_annotation_store_opens_in_tiatoolbox(results, monkeypatch):
     from tiatoolbox.annotation.storage import SQLiteStore
 

@@ -9,7 +9,7 @@ import simplejpeg
 import synthetic
 import tifffile
 from PIL import Image, ImageCms
-from support import DATA, needs_data
+from support import DATA, needs_data, needs_tiatoolbox
 
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides import image_source
@@ -157,6 +157,7 @@ def test_an_embedded_colour_profile_is_honoured(tmp_path):
     assert np.abs(plain.astype(int) - profiled).mean() < 1
 
 
+@needs_tiatoolbox
 def test_no_pixel_size_is_taken_from_a_picture_or_made_up(tmp_path):
     Image.fromarray(PICTURE).save(tmp_path / "a.png", dpi=(50_800, 50_800))
     Image.fromarray(PICTURE[:256, :256]).save(tmp_path / "a.jp2")

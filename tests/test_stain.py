@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import synthetic
+from support import needs_tiatoolbox
 
 from pachi.stain import default_target, fit_stain, stain_map
 
@@ -17,7 +18,9 @@ def _map_for(pixels, method):
     return stain_map(fit_stain(pixels, target, GLASS), target)
 
 
-@pytest.mark.parametrize("method", ["macenko", "reinhard", "vahadane"])
+@pytest.mark.parametrize(
+    "method", ["macenko", "reinhard", pytest.param("vahadane", marks=needs_tiatoolbox)]
+)
 def test_two_stainings_come_together_and_glass_stays_white(method):
     pale, dark = _restained(0.5, (1, 1, 1.1)), _restained(1.1, (1.15, 1, 0.9))
     maps = _map_for(pale, method), _map_for(dark, method)
@@ -33,6 +36,7 @@ def test_the_map_is_fixed_so_a_tile_does_not_depend_on_its_neighbours():
     assert _map_for(PICTURE, "none")(PICTURE) is PICTURE
 
 
+@needs_tiatoolbox
 def test_macenko_finds_the_stains_that_tiatoolbox_finds():
     from tiatoolbox.tools.stainextract import MacenkoExtractor
 

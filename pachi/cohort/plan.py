@@ -23,7 +23,9 @@ from pachi.store.layout import EXPORTS, REPORTS, Layout, store_attributes
 
 PLAN_FILE = "plan.json"
 MAX_BATCH_SLIDES = 100
-TILE_BYTES_PER_FILE_BYTE = 3  # An estimate. The tile job holds to the budget if it is wrong.
+# For estimates only: the tile job holds to the budget if they are wrong.
+TILE_BYTES_PER_FILE_BYTE = 3
+LARGE_SECTION_MM2 = 400
 BUDGET_GB_PER_BATCH = 10
 LOCAL_WINDOW, CLUSTER_WINDOW = 3, 32
 
@@ -71,7 +73,14 @@ class Plan:
         return [self.work[index] for index in self.batches[batch].slides]
 
     def estimated_tile_bytes(self, batch: int) -> int:
-        return TILE_BYTES_PER_FILE_BYTE * sum(work.size for work in self.batch_work(batch))
+        return sum(_tile_bytes(self.run, work) for work in self.batch_work(batch))
+
+
+def _tile_bytes(run: Run, work: Work) -> int:
+    """From the file's size, but a 40X scan of gigabytes holds no more tissue than fits on glass."""
+    assert run.model.mpp
+    most = int(3 * LARGE_SECTION_MM2 * 1e6 / run.model.mpp**2)
+    return min(TILE_BYTES_PER_FILE_BYTE * work.size, most)
 
 
 def runs_folder(layout: Layout) -> Path:
@@ -93,13 +102,10 @@ def load_plan(folder: Path) -> Plan:
     return Plan(run=run, work=work, batches=batches, **saved)
 
 
-def _pack(
-    work: list[Work], places: list[int], max_bytes: float, max_slides: int
-) -> Iterator[list[int]]:
+def _pack(sizes: dict[int, int], max_bytes: int, max_slides: int) -> Iterator[list[int]]:
     batch: list[int] = []
     size = 0
-    for place in places:
-        needs = TILE_BYTES_PER_FILE_BYTE * work[place].size
+    for place, needs in sizes.items():
         if batch and (size + needs > max_bytes or len(batch) == max_slides):
             yield batch
             batch, size = [], 0
@@ -140,12 +146,12 @@ def make_plan(settings: Settings, on_cluster: bool = False, redo: bool = False) 
         CLUSTER_WINDOW if on_cluster else LOCAL_WINDOW + 2 * gpus
     )
     batch_bytes = int((settings.tile_budget_gb or BUDGET_GB_PER_BATCH * window) * 1e9 / window)
-    to_report = [n for n in due if not redo and run.is_classified(work[n])]
-    to_classify = sorted(set(due) - set(to_report))
+    to_report = {n: 0 for n in due if not redo and run.is_classified(work[n])}
+    to_classify = {n: _tile_bytes(run, work[n]) for n in sorted(set(due) - set(to_report))}
     # A small cohort is still cut finely enough to reach every GPU.
     most = min(MAX_BATCH_SLIDES, math.ceil(len(to_classify) / max(1, gpus)))
-    batches = [Batch(slides, True) for slides in _pack(work, to_classify, batch_bytes, most)]
-    batches += [Batch(s, False) for s in _pack(work, to_report, math.inf, 5 * MAX_BATCH_SLIDES)]
+    batches = [Batch(slides, True) for slides in _pack(to_classify, batch_bytes, most)]
+    batches += [Batch(s, False) for s in _pack(to_report, batch_bytes, 5 * MAX_BATCH_SLIDES)]
     if on_cluster and gpus:
         run = Run(replace(settings, device="cuda"), run.model)  # A job that asks for one needs it.
     return Plan(number + 1, run, work, batches, window, batch_bytes, gpus, on_cluster, redo)
