@@ -15,7 +15,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from pachi.errors import JobError
-from pachi.files import aside, file_digest
+from pachi.files import file_digest, remove
 from pachi.progress import progress
 
 log = logging.getLogger(__name__)
@@ -129,9 +129,12 @@ def download(archives: Sequence[Archive], folder: Path) -> None:
     paths = [folder.with_name(archive.url.rpartition("/")[2]) for archive in archives]
     for archive, path in zip(archives, paths, strict=True):
         _fetch(archive, path)
-    with aside(folder) as partial:
-        partial.mkdir()
-        for archive, path in zip(archives, paths, strict=True):
-            _unpack(archive, path, partial)
+    # One fixed name, so that the gigabytes left by a killed attempt are cleared by the next.
+    staging = folder.with_name(f".{folder.name}.unpacking")
+    remove(staging)
+    staging.mkdir()
+    for archive, path in zip(archives, paths, strict=True):
+        _unpack(archive, path, staging)
+    staging.rename(folder)
     for path in paths:
         path.unlink()

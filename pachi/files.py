@@ -36,6 +36,8 @@ def aside(path: Path) -> Iterator[Path]:
             path.rename(replaced)
         partial.replace(path)
     finally:
+        if replaced.exists() and not path.exists():
+            replaced.rename(path)
         remove(partial)
         remove(replaced)
 

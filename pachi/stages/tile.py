@@ -110,7 +110,9 @@ def tile_slide(run: Run, work: Work, folder: Path, threads: int) -> None:
                 },
             )
     except SlideError as error:
-        _check_still_there(work, read_through="grid" in record or "format" not in record)
+        # A failure to open or to read may be the file system's. One of scale or stain cannot be.
+        in_reading = "grid" in record or "format" not in record
+        _check_still_there(work, read_through=in_reading and not isinstance(error, NotJudged))
         record_verdict(run, work, error, record)
 
 

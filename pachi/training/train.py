@@ -169,6 +169,11 @@ def _train_category(
     heads.training_mean, heads.training_std = moments(learner, tiles)
     rule = None
     if tiers and context.view.mpp:
+        unseen = [name for number, name in enumerate(classes) if number not in trained.labels]
+        refuse(
+            "Fitting the slide call",
+            [f"no {name} can be held out: it needs two or more patients." for name in unseen],
+        )
         spaced = tiles[:: math.ceil(len(tiles) / 1000)]
         distances = np.concatenate([heads.distance(maps) for maps in learner.batches(spaced)])
         fields = [
