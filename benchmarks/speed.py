@@ -144,7 +144,7 @@ def _beside_peers(bench: Bench, slides: Path, peers: list[str]) -> None:
 
 def _peers(bench: Bench, slides: Path, peers: list[str]) -> None:
     snakemake(bench.work, results=bench.fresh())  # Fetches and converts the network.
-    if bench.wsinfer:
+    if bench.wsinfer and not (bench.work / "model.pt").exists():
         timed(
             [
                 sys.executable,
@@ -172,7 +172,7 @@ def peers_large(bench: Bench) -> None:
 
 
 def peers_small(bench: Bench) -> None:
-    _peers(bench, bench.slides("small", 1, 4, 4), ["tiatoolbox", "tiatoolbox-fastest"])
+    _peers(bench, bench.slides("small", 1, 3, 3), ["tiatoolbox", "tiatoolbox-fastest"])
 
 
 def reading(bench: Bench) -> None:
