@@ -11,7 +11,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ from pachi.slides.pyramid import write_pyramid
 from pachi.stages.classify import classify_stores
 from pachi.stages.cohort import write_cohort
 from pachi.stages.report import report_slide
-from pachi.stages.tile import tile_slide
+from pachi.stages.tile import tile_slide, tile_store
 from pachi.store.arrays import open_store, read_rows
 from pachi.store.layout import store_attributes
 
@@ -247,14 +247,19 @@ def large_slides(bench: Bench) -> None:
         )
         tiles = store_attributes(next(plan.tile_folder(0).iterdir()))["tiles"]
         row(name, tiles, f"{job.seconds:.1f}", f"{job.peak_gb:.2f} GB")
-    seconds = seconds_of(
-        lambda: classify_stores(plan.run, plan.work, plan.tile_folder(0), _NoOp(), CORES)
-    )
+    folder, (work,) = plan.tile_folder(0), plan.work
+    batch = [replace(work, slide=replace(work.slide, name=f"copy-{n}")) for n in range(5)]
+    for copy in batch:
+        shutil.copytree(tile_store(folder, work), tile_store(folder, copy))
+    os.sync()
+    seconds = seconds_of(lambda: classify_stores(plan.run, [work, *batch], folder, _NoOp(), CORES))
+    for copy in batch:
+        shutil.rmtree(plan.run.settings.layout.of("store", copy.id))
     row(
-        "Classifying its warm store with a no-op model",
-        tiles,
+        "Classifying six such warm stores with a no-op model",
+        6 * tiles,
         f"{seconds:.2f}",
-        f"{tiles / seconds:,.0f} tiles/s",
+        f"{6 * tiles / seconds:,.0f} tiles/s",
     )
     seconds = seconds_of(lambda: report_slide(plan.run, plan.work[0]))
     row(

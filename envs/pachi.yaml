@@ -13,6 +13,7 @@ dependencies:
       - dask==2026.7.0
       - defusedxml==0.7.1
       - filelock==3.28.0
+      - google-crc32c==1.9.1
       - h5py==3.16.0
       - httpx==0.29.0
       - huggingface-hub==1.21.0

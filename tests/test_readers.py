@@ -14,6 +14,7 @@ from support import DATA, needs_data, needs_tiatoolbox
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides import image_source
 from pachi.slides.formats import open_slide
+from pachi.slides.jpeg2000 import decode_j2k
 from pachi.slides.pyramid import write_pyramid
 from pachi.slides.survey import GridReader
 from pachi.tasks import in_parallel
@@ -178,3 +179,18 @@ def test_a_copy_cut_anywhere_is_named_as_truncated(tmp_path, share):
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(SlideError, match="is truncated"):
         open_slide(path)
+
+
+@pytest.mark.parametrize("shrink", [2, 4, 8])
+@pytest.mark.parametrize(
+    ("order", "layers"), [("LRCP", [10]), ("LRCP", [40, 10]), ("RPCL", [40, 10])]
+)
+def test_jpeg_2000_shrinks_as_its_own_decoder_would(shrink, order, layers):
+    data = io.BytesIO()
+    options = {"no_jp2": True, "irreversible": True, "progression": order, "quality_layers": layers}
+    Image.fromarray(PICTURE[:240, :240]).save(data, "JPEG2000", **options)
+    expected = Image.open(data)
+    expected.reduce = shrink.bit_length() - 1
+    expected.load()
+    found = decode_j2k(data.getvalue(), shrink, ycbcr=False)
+    np.testing.assert_allclose(found.astype(int), np.asarray(expected), atol=1)

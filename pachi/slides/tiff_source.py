@@ -1,6 +1,5 @@
 """The direct reader: each tile of a JPEG or JPEG 2000 TIFF is decoded once, already shrunk."""
 
-import io
 import os
 import weakref
 from dataclasses import dataclass, replace
@@ -10,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 import tifffile
-from PIL import Image
 
 from pachi.pixels import Array
+from pachi.slides.jpeg2000 import decode_j2k
 from pachi.slides.source import MAX_SHRINK, Rect, Source
 
 JPEG, APERIO_YCBCR_J2K, APERIO_RGB_J2K = 7, 33003, 33005
@@ -60,17 +59,6 @@ def _level(page: tifffile.TiffPage) -> _Level | None:
     )
 
 
-def _decode_j2k(data: bytes, shrink: int, ycbcr: bool) -> Array:
-    with Image.open(io.BytesIO(data), formats=["JPEG2000"]) as image:
-        setattr(image, "reduce", shrink.bit_length() - 1)  # noqa: B010
-        image.load()
-        # Pillow converts from YCbCr by itself only where chroma is subsampled.
-        size_marker = data.index(b"\xff\x4f\xff\x51")
-        if ycbcr and data[size_marker + 46 : size_marker + 48] == b"\x01\x01":
-            return np.asarray(Image.merge("YCbCr", image.split()).convert("RGB"))
-        return np.asarray(image)
-
-
 class _DirectReader:
     def __init__(self, path: Path, levels: list[_Level], reference: Source) -> None:
         self._levels, self._reference = levels, reference
@@ -97,8 +85,8 @@ class _DirectReader:
                 jpeg = level.jpeg_header + _without_start(data)
                 pixels = simplejpeg.decode_jpeg(jpeg, min_width=width, min_height=height)
             else:
-                pixels = _decode_j2k(data, shrink, level.compression == APERIO_YCBCR_J2K)
-        except (ValueError, OSError, SyntaxError):
+                pixels = decode_j2k(data, shrink, level.compression == APERIO_YCBCR_J2K)
+        except (ValueError, OSError, SyntaxError, RuntimeError):
             return None
         return pixels if pixels.shape == (height, width, 3) else None
 

@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,8 +25,8 @@ from pachi.slides.grid import Grid
 from pachi.stages.tile import provenance, record_verdict, tile_slides, tile_store
 from pachi.store.arrays import create_array, new_store, open_store, read_rows, write_arrays
 from pachi.store.layout import is_whole, store_attributes
-from pachi.store.tiles import CHUNK_TILES, chunks_of, read_ahead
-from pachi.workers import usable_cores
+from pachi.store.tiles import CHUNK_TILES, read_ahead, wanted_chunks
+from pachi.workers import run_ahead, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,6 @@ class _Slide:
     scores: list[Scores] = field(default_factory=list)
     top: Scores = field(default_factory=dict)
 
-    @property
-    def chunks(self) -> list[slice]:
-        """The chunks that hold a tile to classify."""
-        if not self.used.any():
-            return []
-        return [rows for rows in chunks_of(len(self.used)) if self.used[rows].any()]
-
 
 def _open(run: Run, work: Work, folder: Path) -> _Slide:
     path, store = tile_store(folder, work), run.settings.layout.of("store", work.id)
@@ -70,12 +64,11 @@ def _open(run: Run, work: Work, folder: Path) -> _Slide:
 
 def _inputs(slides: Sequence[_Slide], pixels: deque[Array], threads: int) -> Iterator[Array]:
     """What the engine gets. The same tiles join ``pixels``, to wait for their scores."""
-    chunks = read_ahead(((s.tiles, "tiles", rows) for s in slides for rows in s.chunks), threads)
+    chunks = read_ahead(((slide.path, slide.used) for slide in slides), threads)
     for slide in slides:
         start = 0
-        for rows in slide.chunks:
-            tiles = next(chunks)
-            pixels.append(tiles if slide.used[rows].all() else tiles[slide.used[rows]])
+        for _ in wanted_chunks(slide.used):
+            pixels.append(next(chunks))
             count = len(pixels[-1])
             if slide.earlier:
                 yield read_rows(slide.earlier, "maps", slice(start, start + count))
@@ -129,7 +122,7 @@ def _finish(run: Run, slide: _Slide, results: Iterator[tuple[Scores, Array]], en
         with new_store(run.settings.layout.of("store", slide.work.id), record) as group:
             maps: Any = None
             start = 0
-            for _ in slide.chunks:
+            for _ in wanted_chunks(slide.used):
                 scores, tiles = next(results)
                 _keep_weightiest(slide, scores, tiles, start, run.model.columns(CATEGORY))
                 if "maps" in kept:
@@ -169,9 +162,15 @@ def classify_stores(
                 yield scores, pixels.popleft()
 
         stream = results()
-        for slide in slides:
-            _finish(run, slide, stream, engine.name)
-            _release(run, slide)
+
+        def finished() -> Iterator[_Slide]:
+            for slide in slides:
+                _finish(run, slide, stream, engine.name)
+                yield slide
+
+        # Deleting a store takes as long as reading it, so the next slide does not wait for that.
+        with ThreadPoolExecutor(1) as pool:
+            list(run_ahead(pool, lambda slide: _release(run, slide), finished(), 1))
         next(stream, None)  # Lets the engine wind down.
 
 

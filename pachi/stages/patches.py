@@ -18,8 +18,8 @@ from pachi.pixels import Array
 from pachi.progress import progress
 from pachi.settings import Settings
 from pachi.stain import Stain, normalise
-from pachi.store.arrays import new_store, open_store
-from pachi.store.tiles import chunks_of, read_ahead, write_tiles
+from pachi.store.arrays import new_store
+from pachi.store.tiles import read_ahead, write_tiles
 from pachi.tables import write_csv
 from pachi.workers import run_ahead, usable_cores
 
@@ -29,8 +29,7 @@ STORE_TILES = 1024  # A dataset of any size passes through in stores of about th
 def _classify(tiles: Array, engine: Engine, scratch: Path, threads: int) -> Array:
     with new_store(scratch / "patches.zarr", {}) as group:
         write_tiles(group, len(tiles), lambda rows: tiles[rows], threads)
-    store = open_store(scratch / "patches.zarr")
-    chunks = read_ahead(((store, "tiles", rows) for rows in chunks_of(len(tiles))), threads)
+    chunks = read_ahead([(scratch / "patches.zarr", np.ones(len(tiles), bool))], threads)
     return np.concatenate([scores["probabilities"] for scores in engine.run(chunks)])
 
 

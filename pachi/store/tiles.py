@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
+from pathlib import Path
 
+import google_crc32c
+import numpy as np
 import zarr
 
+from pachi.errors import StoreError
 from pachi.pixels import TILE_PX, Array
-from pachi.store.arrays import create_array, read_rows
+from pachi.store.arrays import create_array
 from pachi.tasks import in_parallel
 from pachi.workers import run_ahead
 
@@ -38,14 +42,29 @@ def write_tiles(
     in_parallel(write, chunks_of(count), threads)
 
 
-def read_ahead(chunks: Iterable[tuple[zarr.Group, str, slice]], threads: int) -> Iterator[Array]:
-    """Each chunk in turn, while dask is already reading the next few."""
-    threads = min(threads, MAX_READ_THREADS)
-    remaining = iter(chunks)
-    windows = iter(lambda: list(islice(remaining, max(4, threads))), [])
+def _read_chunk(store: Path, number: int, wanted: Array) -> Array:
+    """Straight from the chunk's file into one buffer: zarr's own reader copies it three times."""
+    raw = np.fromfile(store / "tiles" / f"c.{number}.0.0.0", np.uint8)
+    if google_crc32c.value(raw[:-4]) != int.from_bytes(raw[-4:].tobytes(), "little"):
+        raise StoreError(f"{store} is damaged: chunk {number} fails its checksum.")
+    tiles = raw[:-4].reshape(-1, TILE_PX, TILE_PX, 3)[: len(wanted)]
+    return tiles if wanted.all() else tiles[wanted]
 
-    def read(window: list[tuple[zarr.Group, str, slice]]) -> list[Array]:
-        return in_parallel(lambda index: read_rows(*window[index]), range(len(window)), threads)
+
+def wanted_chunks(wanted: Array) -> list[tuple[int, Array]]:
+    """The number of each chunk that holds a wanted tile, and which of its tiles those are."""
+    chunks = enumerate(chunks_of(len(wanted))) if wanted.any() else ()
+    return [(number, wanted[rows]) for number, rows in chunks if wanted[rows].any()]
+
+
+def read_ahead(stores: Iterable[tuple[Path, Array]], threads: int) -> Iterator[Array]:
+    """The wanted tiles of whole stores, by chunk, while dask is already reading the next few."""
+    threads = min(threads, MAX_READ_THREADS)
+    chunks = ((store, *chunk) for store, wanted in stores for chunk in wanted_chunks(wanted))
+    windows = iter(lambda: list(islice(chunks, MAX_READ_THREADS)), [])
+
+    def read(window: list[tuple[Path, int, Array]]) -> list[Array]:
+        return in_parallel(lambda chunk: _read_chunk(*chunk), window, threads)
 
     with ThreadPoolExecutor(1) as pool:
         yield from chain.from_iterable(run_ahead(pool, read, windows, 1))
