@@ -36,7 +36,8 @@ class Whole(torch.nn.Module):
 def run_tiatoolbox(slides: Path, out: Path, fastest: bool) -> tuple[int, float]:
     import zarr
     from tiatoolbox.data import stain_norm_target
-    from tiatoolbox.models import ModelABC, PatchPredictor
+    from tiatoolbox.models import PatchPredictor
+    from tiatoolbox.models.models_abc import ModelABC
     from tiatoolbox.tools.stainnorm import MacenkoNormalizer
 
     layout = torch.channels_last if fastest else torch.contiguous_format

@@ -251,7 +251,6 @@ def large_slides(bench: Bench) -> None:
     batch = [replace(work, slide=replace(work.slide, name=f"copy-{n}")) for n in range(5)]
     for copy in batch:
         shutil.copytree(tile_store(folder, work), tile_store(folder, copy))
-    os.sync()
     seconds = seconds_of(lambda: classify_stores(plan.run, [work, *batch], folder, _NoOp(), CORES))
     for copy in batch:
         shutil.rmtree(plan.run.settings.layout.of("store", copy.id))

@@ -185,10 +185,11 @@ def test_a_copy_cut_anywhere_is_named_as_truncated(tmp_path, share):
 @pytest.mark.parametrize(
     ("order", "layers"), [("LRCP", [10]), ("LRCP", [40, 10]), ("RPCL", [40, 10])]
 )
-def test_jpeg_2000_shrinks_as_its_own_decoder_would(shrink, order, layers):
+@pytest.mark.parametrize("precincts", [{}, {"precinct_size": (256, 256)}])
+def test_jpeg_2000_shrinks_as_its_own_decoder_would(shrink, order, layers, precincts):
     data = io.BytesIO()
     options = {"no_jp2": True, "irreversible": True, "progression": order, "quality_layers": layers}
-    Image.fromarray(PICTURE[:240, :240]).save(data, "JPEG2000", **options)
+    Image.fromarray(PICTURE[:240, :240]).save(data, "JPEG2000", **options, **precincts)
     expected = Image.open(data)
     expected.reduce = shrink.bit_length() - 1
     expected.load()

@@ -33,10 +33,14 @@ def _with_fewer_levels(stream: bytes, halvings: int) -> bytes | None:
     sizes = struct.unpack_from(">8I", stream, 8)
     finest_last = order in (_RLCP, _RPCL) or (order, layers) == (_LRCP, 1)
     one_tile = sizes[:4] == sizes[4:] and not any(sizes[2:4])
-    if precincts & 1 or levels < halvings or not finest_last or not one_tile:
+    if levels < halvings or not finest_last or not one_tile:
         return None
     struct.pack_into(">8I", edited, 8, *(size >> halvings for size in sizes))
     edited[style + 9] = levels - halvings
+    if precincts & 1:  # A byte for each level's precinct size ends the segment.
+        length = 13 + levels - halvings
+        struct.pack_into(">H", edited, style + 2, length)
+        del edited[style + 2 + length : style + 2 + length + halvings]
     return bytes(edited)
 
 

@@ -168,9 +168,9 @@ def classify_stores(
                 _finish(run, slide, stream, engine.name)
                 yield slide
 
-        # Deleting a store takes as long as reading it, so the next slide does not wait for that.
-        with ThreadPoolExecutor(1) as pool:
-            list(run_ahead(pool, lambda slide: _release(run, slide), finished(), 1))
+        # Deleting a store waits on the disk for longer than reading it takes, so it runs behind.
+        with ThreadPoolExecutor(4) as pool:
+            list(run_ahead(pool, lambda slide: _release(run, slide), finished(), len(slides)))
         next(stream, None)  # Lets the engine wind down.
 
 
