@@ -16,7 +16,7 @@ from common import mosaic, read_cohort, row, snakemake
 from pachi.datasets import read_bach
 from pachi.slides.pyramid import write_pyramid
 
-ROWS, COLUMNS, CARCINOMAS = 3, 4, ("in_situ", "invasive")
+ROWS, COLUMNS, CARCINOMAS = 2, 4, ("in_situ", "invasive")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

@@ -172,7 +172,7 @@ def peers_large(bench: Bench) -> None:
 
 
 def peers_small(bench: Bench) -> None:
-    _peers(bench, bench.slides("small", 1, 3, 3), ["tiatoolbox", "tiatoolbox-fastest"])
+    _peers(bench, bench.slides("small", 1, 2, 3), ["tiatoolbox", "tiatoolbox-fastest"])
 
 
 def reading(bench: Bench) -> None:
