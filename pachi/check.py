@@ -15,7 +15,7 @@ from pachi.slides.tiling import check_damage
 from pachi.workers import Crash, isolated_map, usable_cores
 
 # From benchmarks/, for the default backbones on an AVX2 core.
-CORE_SECONDS_PER_TILE = 0.27
+CORE_SECONDS_PER_TILE = 0.28
 RESULT_BYTES_PER_SLIDE, RESULT_BYTES_PER_TILE = 4e6, 2e3
 
 
