@@ -208,13 +208,14 @@ def run_benchmark(name: str, settings: Settings, threads: int | None = None) -> 
 
     weights = _weights(models, compute.weights)
     hashes = {backbone: file_digest(path) for backbone, path in weights.items()}
-    # The paper's protocol has the paper's pixels too: no stain step, and Table 4's augmentation.
-    by_image = [cell for cell in cells if cell.protocol == "paper"]
+    # Where images are squeezed as in the paper, its protocol has the rest of its pixels too: no
+    # stain step, and Table 4's augmentation.
+    by_image = [cell for cell in cells if cell.protocol == "paper" and recipe.mpp is None]
     copies = 1 if settings.copies is None and recipe.copies else recipe.copies
     view = View(hashes, recipe.mpp, default_target(settings.stain or "none"), "paper")
     _attach_features(by_image, patches, view, replace(recipe, copies=copies), cache, compute)
     view = View(hashes, recipe.mpp, default_target(recipe.stain), recipe.name)
-    others = [cell for cell in cells if cell.protocol != "paper"]
+    others = [cell for cell in cells if cell not in by_image]
     _attach_features(others, patches, view, recipe, cache, compute)
 
     ends = list(accumulate(Backbone(backbone, path).channels for backbone, path in weights.items()))
