@@ -17,7 +17,7 @@ from pachi.tasks import in_parallel
 
 MASK_PX = 16  # A tile's side in the tissue mask.
 MIN_TISSUE_SHARE = 0.5  # Models learn from tissue, and take much glass for a lumen.
-MAX_INK_SHARE = 0.06
+MAX_INK_SHARE = 0.15  # Above what a speck of blood or of dense nuclei covers.
 OVERVIEW_PX = 700  # A small slide's overview is finer than its mask, to be worth looking at.
 BLOCK_SOURCE_PX = 2048  # How much of a level one read for the overview may span.
 

@@ -1,7 +1,11 @@
 # Training, benchmarks and patches. Each is one job, whose product replaces the earlier one only
 # when it is whole, so it too is known to Snakemake by a marker.
 
-for target in ["train", "train_subtypes", *(f"benchmark_{name}" for name in BENCHMARKS)]:
+for target in [
+    "train",
+    "train_subtypes",
+    *(f"benchmark_{name}" for name in BENCHMARKS),
+]:
 
     rule:
         name:
@@ -74,8 +78,8 @@ rule patches_verdict:
         done=temp(touch(f"{ERRANDS}/patches-verdict.done")),
     log:
         f"{RESULTS}/logs/patches-verdict.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         ENVIRONMENT
     params:

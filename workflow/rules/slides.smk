@@ -97,7 +97,9 @@ rule cohort:
             f"{RESULTS}/cohort.csv", caption="../report/cohort.rst", category="Cohort"
         ),
         patients=report(
-            f"{RESULTS}/patients.csv", caption="../report/patients.rst", category="Cohort"
+            f"{RESULTS}/patients.csv",
+            caption="../report/patients.rst",
+            category="Cohort",
         ),
         page=f"{RESULTS}/index.html",
     log:
@@ -120,8 +122,8 @@ rule verdict:
         done=touch(f"{RUNS}/{{run}}/verdict.done"),
     log:
         f"{RESULTS}/logs/{{run}}/verdict.log",
-    localrule: True
     retries: 0
+    localrule: True
     conda:
         ENVIRONMENT
     params:
