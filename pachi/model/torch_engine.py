@@ -116,7 +116,7 @@ class TorchEngine:
         if tuned:
             fold_batch_norm(self._fast)
         self._dtype = torch.float16 if self._cuda else torch.float32
-        self._fast.to(self._device, self._dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._fast.to(self._device, self._dtype, memory_format=torch.channels_last)
         self._exact = backbones.to(self._device)
         self._heads = heads.to(self._device) if heads else None
         self.batch_size = CPU_BATCH

@@ -52,7 +52,8 @@ class Predictions:
     @cached_property
     def areas_mm2(self) -> Array:
         """The tissue in each tile."""
-        return np.asarray(self["tile_coverage"][tuple(self.places.T)], float) * self.grid.tile_mm2
+        coverage = self["tile_coverage"][tuple(self.places.T)].astype(float)
+        return np.asarray(coverage * self.grid.tile_mm2)
 
     def probabilities(self, task: str) -> Array:
         return self["probabilities"][:, self.model.columns(task)].astype(float)
