@@ -57,13 +57,18 @@ class Director:
         self.results = os.path.normpath(os.path.expanduser(config.get("results") or "results"))
         self.runs = f"{self.results}/.pachi/runs"
         self.errands = f"{self.results}/.pachi/errands"
+
+    def _take_over_recovery(self) -> None:
+        """Let the same command go on after a kill, with no --unlock or --rerun-incomplete.
+
+        Our own lock ends with its process, and our files appear whole. This is called while the
+        DAG is built, since Snakemake has no execution settings yet when it reads the Snakefile.
+        """
+        workflow = self._workflow
+        workflow.dag_settings.force_incomplete = True
+        workflow.persistence.lock = workflow.persistence.unlock = workflow.persistence.noop
         if workflow.execution_settings:
-            # Our own lock ends with its process and our files appear whole, so that after a kill
-            # the same command goes on, with no --unlock or --rerun-incomplete.
-            workflow.execution_settings.lock = False
             workflow.execution_settings.keep_going = True
-        if workflow.dag_settings:
-            workflow.dag_settings.force_incomplete = True
 
     @property
     def _on_cluster(self) -> bool:
@@ -75,6 +80,7 @@ class Director:
         layout = self.settings.layout
         if not self._workflow.is_main_process:
             return load_plan(runs_folder(layout) / str(last_number(layout)))
+        self._take_over_recovery()
         plan = make_plan(self.settings, self._on_cluster, self._workflow.dag_settings.forceall)
         if plan.gpus and not plan.on_cluster:
             self._workflow.register_resource("local_gpus", plan.gpus)
@@ -117,6 +123,7 @@ class Director:
     @_stops_cleanly
     def _key(self, kind: str) -> str:
         if kind not in self._keys:
+            self._take_over_recovery()
             self._keys[kind] = Errand(kind, self.settings).key()
         return self._keys[kind]
 
