@@ -103,7 +103,7 @@ def test_only_classifying_asks_for_a_gpu_and_a_retry_asks_for_more(
 
 @pytest.mark.system
 def test_the_wheel_runs_a_slide_from_an_empty_environment(tmp_path):
-    uv, python = [Path(sys.executable).with_name("uv"), "--native-tls"], tmp_path / "env/bin/python"
+    uv, python = [Path(sys.executable).with_name("uv")], tmp_path / "env/bin/python"
     steps = [
         [*uv, "build", "--wheel", "--out-dir", tmp_path, ROOT],
         [*uv, "venv", "--python", sys.executable, tmp_path / "env"],
