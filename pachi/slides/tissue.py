@@ -46,7 +46,8 @@ def chroma(density: Array) -> Array:
 def _green_or_black(density: Array) -> Array:
     red, green, blue = np.moveaxis(density, -1, 0)
     least, most = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
-    cold = red > 1.2 * green + 0.13
+    # Blue ink over pink tissue is less cold, but darker than haematoxylin ever is.
+    cold = (red > 1.2 * green + 0.13) | ((red > green + 0.1) & (red > 1.6))
     return np.asarray(cold | ((least > 1.0) & (least > 0.7 * most)) | (green > 2.6))
 
 
