@@ -84,6 +84,12 @@ def test_all_of_a_sheets_problems_are_listed_at_once(folder):
         assert problem in str(caught.value)
 
 
+@pytest.mark.parametrize("path", ["\\", "/", "."])
+def test_a_row_that_names_a_folder_does_not_search_below_it(folder, path):
+    with pytest.raises(InputError, match="row 2: the folder .* holds 0 slides"):
+        read(folder, f"path\n{path}")
+
+
 def test_a_sheet_past_the_limit_or_in_another_encoding_is_refused(folder, monkeypatch):
     monkeypatch.setattr(tables, "MAX_SHEET_ROWS", 5)
     with pytest.raises(InputError, match="more than 5 rows"):

@@ -105,36 +105,42 @@ def _is_side_picture(stem: str, slide_stems: set[str]) -> bool:
     return bool(_SIDE_PICTURE.search(stem)) or any(start in slide_stems for start in beginnings)
 
 
-def _slides_in(root: Path) -> Iterator[Slide]:
+def _slides_among(folder: Path, folders: list[str], names: list[str]) -> list[Slide]:
+    """The slides that lie directly in a folder, given the names of its subfolders and files."""
+    files = [folder / name for name in names]
+    paths = [
+        path
+        for path in files
+        if path.suffix.lower() in SLIDE_SUFFIXES and not _SIDE_PICTURE.search(path.stem)
+    ]
+    paths += [folder / name for name in folders if _is_zarr(folder / name)]
+    stems = {_name_of(path) for path in paths}
+    paths += [
+        path
+        for path in files
+        if path.suffix.lower() in PICTURE_SUFFIXES and not _is_side_picture(path.stem, stems)
+    ]
+    for path in set(files) - set(paths):
+        if path.suffix.lower() in SLIDE_SUFFIXES + PICTURE_SUFFIXES:
+            log.info("%s is taken for a label or thumbnail. A sheet can name it.", path)
+    slides = list(map(_slide_at, paths))
+    series = _dicom_series(folder, names)
+    for first, *others in series:
+        # DICOM files are named by number, and their folder by the slide.
+        name = printable(folder.name) if len(series) == 1 and not paths else _name_of(first)
+        slides.append(Slide(name, str(first), list(map(str, others))))
+    return slides
+
+
+def _slides_in(root: Path, subfolders: bool = True) -> Iterator[Slide]:
     if not root.is_dir() or _is_zarr(root):
         yield _slide_at(root)
         return
     for folder, folders, names in walk(root):
-        files = [folder / name for name in names]
-        paths = [
-            path
-            for path in files
-            if path.suffix.lower() in SLIDE_SUFFIXES and not _SIDE_PICTURE.search(path.stem)
-        ]
-        paths += [folder / name for name in folders if _is_zarr(folder / name)]
-        stems = {_name_of(path) for path in paths}
-        series = _dicom_series(folder, names)
-        paths += [
-            path
-            for path in files
-            if path.suffix.lower() in PICTURE_SUFFIXES and not _is_side_picture(path.stem, stems)
-        ]
-        for path in set(files) - set(paths):
-            if path.suffix.lower() in SLIDE_SUFFIXES + PICTURE_SUFFIXES:
-                log.info("%s is taken for a label or thumbnail. A sheet can name it.", path)
-        slides = list(map(_slide_at, paths))
+        slides = _slides_among(folder, folders, names)
         owned = {part for slide in slides for part in (slide.path, *slide.parts)}
-        folders[:] = [name for name in folders if str(folder / name) not in owned]
+        folders[:] = [name for name in folders if subfolders and str(folder / name) not in owned]
         yield from slides
-        for first, *others in series:
-            # DICOM files are named by number, and their folder by the slide.
-            name = printable(folder.name) if len(series) == 1 and not paths else _name_of(first)
-            yield Slide(name, str(first), list(map(str, others)))
 
 
 def _sheet_slides(sheet: Path, problems: list[str]) -> Iterator[Slide]:
@@ -142,9 +148,15 @@ def _sheet_slides(sheet: Path, problems: list[str]) -> Iterator[Slide]:
         path, roi, mpp = row.file("path", problems), row.file("roi", problems), row.mpp(problems)
         if not path:
             continue
-        found = list(_slides_in(path))
+        try:
+            # A row is one slide, so a slip such as "/" must not search the whole disk.
+            found = list(_slides_in(path, subfolders=False))
+        except InputError as error:
+            problems.append(row.problem(str(error)))
+            continue
         if len(found) != 1:
-            problems.append(row.problem(f"{row['path']} holds {len(found)} slides, not one."))
+            what = f"the folder {row['path']!r} holds {len(found)} slides. Name the slide's file."
+            problems.append(row.problem(what))
             continue
         yield Slide(
             row["slide"] or found[0].name,
