@@ -86,7 +86,7 @@ def test_all_of_a_sheets_problems_are_listed_at_once(folder):
 
 @pytest.mark.parametrize("path", ["\\", "/", "."])
 def test_a_row_that_names_a_folder_does_not_search_below_it(folder, path):
-    with pytest.raises(InputError, match="row 2: the folder .* holds 0 slides"):
+    with pytest.raises(InputError, match=r"row 2: the folder .* holds 0 slides"):
         read(folder, f"path\n{path}")
 
 

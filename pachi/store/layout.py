@@ -43,6 +43,11 @@ class Layout:
         return self.root / STATE_FOLDER
 
     @property
+    def features(self) -> Path:
+        """Training's cache."""
+        return self.root / "features"
+
+    @property
     def slide_folders(self) -> list[Path]:
         return [self.root / folder for folder, _ in _KINDS.values()]
 

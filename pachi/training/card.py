@@ -3,6 +3,7 @@
 from typing import Any
 
 from pachi.model.description import CATEGORY, SUBTYPE, Description
+from pachi.settings import Settings
 
 _DATASETS = {
     "bach": (
@@ -22,6 +23,23 @@ _EVALUATIONS = {
     "breakhis_most_severe": "BreaKHis (another laboratory), as {severe} or not",
     "folds": "folds held out in training",
 }
+
+
+def rebuild_command(settings: Settings) -> str:
+    """How to train the same model again, without the trainer's paths."""
+    paths = settings.pick("patches", "slides", "bach", "breakhis", "model")
+    chosen: dict[str, Any] = {name: "PATH" for name, path in paths.items() if path}
+    chosen |= settings.pick(
+        "mpp", "severity", "backbones", "stain", "model_mpp", "copies", "epochs", "seed"
+    )
+    if settings.recipe != "pachi":
+        chosen["recipe"] = settings.recipe
+    options = [
+        f"{name}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in (chosen | {"name": settings.name}).items()
+        if value or (name, value) == ("copies", 0)
+    ]
+    return " ".join(["snakemake --cores 16 train --config", *options])
 
 
 def _interval(figure: list[Any]) -> str:

@@ -25,17 +25,16 @@ TileRef = tuple[Copy, int]
 
 
 @dataclass(frozen=True)
-class Learner:
-    """How to make a head, which channels of the cached maps it sees, and where it runs."""
+class MapReader:
+    """Brings cached maps to a head: the channels that it sees, on the device where it runs."""
 
-    make: Callable[[], nn.Module]
-    channels: slice
-    device: str
+    device: str = "cpu"
+    channels: tuple[int, int | None] = (0, None)
 
     def batches(self, tiles: Sequence[TileRef]) -> Iterator[Tensor]:
         """N x C x 7 x 7, in float32."""
         for start in range(0, len(tiles), BATCH):
-            maps = read_maps(tiles[start : start + BATCH])[..., self.channels]
+            maps = read_maps(tiles[start : start + BATCH])[..., slice(*self.channels)]
             yield maps.to(self.device).float().permute(0, 3, 1, 2)
 
     def logits(self, head: nn.Module, samples: Sequence[Sample]) -> list[Array]:
@@ -51,10 +50,10 @@ def tiles_of(samples: Sequence[Sample]) -> list[TileRef]:
     return [(sample.copies[0], n) for sample in samples for n in range(len(sample.copies[0]))]
 
 
-def moments(learner: Learner, tiles: Sequence[TileRef]) -> tuple[Tensor, Tensor]:
+def moments(reader: MapReader, tiles: Sequence[TileRef]) -> tuple[Tensor, Tensor]:
     """Each channel's mean and spread over tiles. The spread has a floor, for silent channels."""
     spaced = tiles[:: math.ceil(len(tiles) / MOMENT_TILES)]
-    pooled = torch.cat([maps.mean(dim=(2, 3)) for maps in learner.batches(spaced)])
+    pooled = torch.cat([maps.mean(dim=(2, 3)) for maps in reader.batches(spaced)])
     spread = pooled.std(dim=0, correction=0)
     return pooled.mean(dim=0), spread + 0.05 * spread.median() + 1e-6
 
@@ -103,21 +102,22 @@ class _Standardised(nn.Module):
 
 def _epoch(
     head: nn.Module,
-    learner: Learner,
+    reader: MapReader,
     rows: Sequence[tuple[TileRef, int]],
     loss: nn.Module,
     step: Callable[[], None],
 ) -> None:
     head.train()
-    labels = torch.tensor([label for _, label in rows], device=learner.device).split(BATCH)
-    for maps, truth in zip(learner.batches([tile for tile, _ in rows]), labels, strict=True):
+    labels = torch.tensor([label for _, label in rows], device=reader.device).split(BATCH)
+    for maps, truth in zip(reader.batches([tile for tile, _ in rows]), labels, strict=True):
         head.zero_grad()
         loss(head(maps), truth).backward()
         step()
 
 
 def _fit_ours(
-    learner: Learner,
+    make: Callable[[], nn.Module],
+    reader: MapReader,
     samples: Sequence[Sample],
     labels: Array,
     recipe: Recipe,
@@ -131,8 +131,8 @@ def _fit_ours(
     steps = max(MIN_STEPS, recipe.epochs * per_epoch)
     drawn = rng.choice(len(samples), steps * BATCH, p=chance / chance.sum())
     rows = [(tiles[n][rng.integers(len(tiles[n]))], int(labels[n])) for n in drawn]
-    mean, spread = moments(learner, [tile for tile, _ in rows])
-    head = _Standardised(learner.make(), mean, spread, recipe).to(learner.device)
+    mean, spread = moments(reader, [tile for tile, _ in rows])
+    head = _Standardised(make(), mean, spread, recipe).to(reader.device)
     optimiser = torch.optim.AdamW(
         head.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )
@@ -144,12 +144,13 @@ def _fit_ours(
         optimiser.step()
         schedule.step()
 
-    _epoch(head, learner, rows, nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing), step)
+    _epoch(head, reader, rows, nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing), step)
     return head.folded()
 
 
 def _fit_paper(
-    learner: Learner,
+    make: Callable[[], nn.Module],
+    reader: MapReader,
     samples: Sequence[Sample],
     labels: Array,
     groups: Array,
@@ -170,7 +171,7 @@ def _fit_paper(
     if recipe.copies is None:
         copies = copies[: max(PAPER_IMAGES, int(fitted.sum()))]
     rows = [((image, n), label) for image, label in copies for n in range(len(image))]
-    head = learner.make().to(learner.device)
+    head = make().to(reader.device)
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing)
     optimiser = torch.optim.Adam(head.parameters(), recipe.learning_rate, fused=True)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
@@ -183,8 +184,8 @@ def _fit_paper(
 
     best, best_epoch, best_state = math.inf, 0, head.state_dict()
     for epoch in range(recipe.epochs):
-        _epoch(head, learner, [rows[n] for n in rng.permutation(len(rows))], loss, step)
-        logits = learner.logits(head, [samples[n] for n in np.flatnonzero(watched).tolist()])
+        _epoch(head, reader, [rows[n] for n in rng.permutation(len(rows))], loss, step)
+        logits = reader.logits(head, [samples[n] for n in np.flatnonzero(watched).tolist()])
         means = torch.from_numpy(np.stack([tiles.mean(axis=0) for tiles in logits]))
         value = float(loss(means, torch.from_numpy(labels[watched])))
         plateau.step(value)
@@ -197,7 +198,8 @@ def _fit_paper(
 
 
 def fit_head(
-    learner: Learner,
+    make: Callable[[], nn.Module],
+    reader: MapReader,
     samples: Sequence[Sample],
     labels: Array,
     groups: Array,
@@ -208,5 +210,5 @@ def fit_head(
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     if recipe.name == "paper":
-        return _fit_paper(learner, samples, labels, groups, recipe, rng).eval()
-    return _fit_ours(learner, samples, labels, recipe, rng).eval()
+        return _fit_paper(make, reader, samples, labels, groups, recipe, rng).eval()
+    return _fit_ours(make, reader, samples, labels, recipe, rng).eval()

@@ -28,19 +28,23 @@ def training_device(compute: Compute) -> Iterator[tuple[str, int]]:
 
 
 def run_fits(
-    fits: dict[str, Fit], run: Callable[[Fit], dict[str, Tensor]], cache: Path, workers: int
+    fits: Sequence[tuple[str, Fit]],
+    run: Callable[[Fit], dict[str, Tensor]],
+    cache: Path,
+    workers: int,
 ) -> Sequence[dict[str, Tensor]]:
     """The tensors that each fit gives. Its key must change whenever they would."""
-    paths = {key: cache / f"fits-{FIT_VERSION}" / f"{key}.safetensors" for key in fits}
+    by_key = dict(fits)
+    paths = {key: cache / f"fits-{FIT_VERSION}" / f"{key}.safetensors" for key in by_key}
 
     def run_and_save(key: str) -> None:
         torch.set_num_threads(1)  # Also keeps the result the same on any number of cores.
-        tensors = {name: value.cpu().contiguous() for name, value in run(fits[key]).items()}
+        tensors = {name: value.cpu().contiguous() for name, value in run(by_key[key]).items()}
         with aside(paths[key]) as partial:
             save_file(tensors, partial)
 
-    if missing := [key for key in fits if not paths[key].exists()]:
+    if missing := [key for key in by_key if not paths[key].exists()]:
         done = forked_map(run_and_save, missing, min(workers, len(missing)))
         for _ in progress("Fitting", "heads", done, len(missing)):
             pass
-    return [load_file(path) for path in paths.values()]
+    return [load_file(paths[key]) for key, _ in fits]

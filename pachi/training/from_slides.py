@@ -67,7 +67,7 @@ def cut_patches(settings: Settings, threads: int | None) -> list[Patch]:
         key = digest(
             RESULTS_VERSION, fingerprint(slide), slide.label, slide.mpp, roi, mpp, settings.mpp
         )
-        return Path(settings.results) / "features" / "slide-tiles" / key
+        return settings.layout.features / "slide-tiles" / key
 
     def cut(slide: Slide) -> None:
         _cut(slide, mpp, settings.mpp, folder_of(slide))

@@ -1,5 +1,6 @@
 """Training one task: a head for each fold of patients, judged on the fold that it never saw."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pachi.datasets import Patch
 from pachi.errors import InputError
 from pachi.files import digest
 from pachi.metrics import with_intervals
@@ -18,11 +20,12 @@ from pachi.model.description import Task
 from pachi.model.engine import Compute
 from pachi.model.network import SwinHead
 from pachi.pixels import Array
+from pachi.settings import Settings
 from pachi.training.calibrate import fit_temperature, image_probabilities
-from pachi.training.features import Sample
-from pachi.training.fit import Learner, fit_head
+from pachi.training.features import Sample, View, cache_features
+from pachi.training.fit import MapReader, fit_head
 from pachi.training.folds import run_fits, training_device
-from pachi.training.recipes import Recipe
+from pachi.training.recipes import PAPER_IMAGES, Recipe
 from pachi.training.splits import assign_folds, group_images
 
 FOLDS = 5
@@ -40,8 +43,7 @@ class Trained:
 
     def probabilities(self, samples: Sequence[Sample]) -> Array:
         """What the finished task says of each image."""
-        learner = Learner(SwinHead, slice(None), "cpu")  # type: ignore[arg-type]
-        members = zip(*(learner.logits(head, samples) for head in self.heads), strict=True)
+        members = zip(*(MapReader().logits(head, samples) for head in self.heads), strict=True)
         return image_probabilities([np.mean(m, axis=0) for m in members], self.task.temperature)
 
 
@@ -76,74 +78,78 @@ def _folds(groups: Array, labels: Array, classes: list[str], seed: int) -> Array
     return folds
 
 
-def train_task(
+def _held_out_logits(
+    reader: MapReader,
+    heads: dict[int, SwinHead],
     samples: Sequence[Sample],
-    classes: list[str],
-    recipe: Recipe,
-    seed: int,
-    cache: Path,
-    compute: Compute,
-) -> Trained:
-    labels = np.array([classes.index(sample.patch.label) for sample in samples])
-    groups = groups_of(samples)
-    folds = _folds(groups, labels, classes, seed)
-    used = sorted(set(folds.tolist()) - {-1})[: recipe.members]
-    make = partial(SwinHead, samples[0].copies[0].channels, len(classes), recipe.attention_heads)
-    data = [
-        (sample.key, int(n), int(g)) for sample, n, g in zip(samples, labels, groups, strict=True)
-    ]
+    folds: Array,
+    copy: int,
+) -> list[Array]:
+    """Fold by fold, each head's logits for one copy of the images that it never saw."""
+    logits = []
+    for fold, head in heads.items():
+        unseen = [samples[n] for n in np.flatnonzero(folds == fold).tolist()]
+        copies = [replace(sample, copies=sample.copies[copy:]) for sample in unseen]
+        logits += reader.logits(head.to(reader.device), copies)
+    return logits
 
-    with training_device(compute) as (device, workers):
-        learner = Learner(make, slice(None), device)
 
-        def fit(fold: int) -> dict[str, Tensor]:
-            inside = np.flatnonzero(folds != fold)
-            chosen = [samples[n] for n in inside.tolist()]
-            head = fit_head(
-                learner, chosen, labels[inside], groups[inside], recipe, seed * FOLDS + fold
-            )
-            return head.state_dict()
+@dataclass(frozen=True)
+class Trainer:
+    """What the tasks of one model share."""
 
-        fits = {digest(data, folds.tolist(), asdict(recipe), seed, fold): fold for fold in used}
-        heads = [make().eval() for _ in used]
-        for head, state in zip(heads, run_fits(fits, fit, cache, workers), strict=True):
-            head.load_state_dict(state)
-        held = np.concatenate([np.flatnonzero(folds == fold) for fold in used])
+    settings: Settings
+    view: View
+    compute: Compute
 
-        def held_out_logits(copy: int) -> list[Array]:
-            return [
-                logits
-                for fold, head in zip(used, heads, strict=True)
-                for logits in learner.logits(
-                    head.to(device),
-                    [
-                        replace(samples[n], copies=samples[n].copies[copy:])
-                        for n in held[folds[held] == fold]
-                    ],
-                )
+    @property
+    def _cache(self) -> Path:
+        return self.settings.layout.features
+
+    def features(self, patches: Sequence[Patch], copies: int | None) -> list[Sample]:
+        copies = math.ceil(PAPER_IMAGES / len(patches)) if copies is None else copies
+        return cache_features(patches, self.view, copies, self._cache, self.compute)
+
+    def train(self, samples: Sequence[Sample], classes: list[str], recipe: Recipe) -> Trained:
+        labels = np.array([classes.index(sample.patch.label) for sample in samples])
+        groups, seed = groups_of(samples), self.settings.seed
+        folds = _folds(groups, labels, classes, seed)
+        used = sorted(set(folds.tolist()) - {-1})[: recipe.members]
+        make = partial(
+            SwinHead, samples[0].copies[0].channels, len(classes), recipe.attention_heads
+        )
+        data = [s.key for s in samples], labels.tolist(), groups.tolist(), folds.tolist()
+
+        with training_device(self.compute) as (device, workers):
+            reader = MapReader(device)
+
+            def fit(fold: int) -> dict[str, Tensor]:
+                inside = np.flatnonzero(folds != fold)
+                seen = [samples[n] for n in inside.tolist()], labels[inside], groups[inside]
+                return fit_head(make, reader, *seen, recipe, seed * FOLDS + fold).state_dict()
+
+            fits = [(digest(data, asdict(recipe), seed, fold), fold) for fold in used]
+            heads = {fold: make().eval() for fold in used}
+            for fold, state in zip(used, run_fits(fits, fit, self._cache, workers), strict=True):
+                if not all(torch.isfinite(value).all() for value in state.values()):
+                    raise InputError("Training diverged: a head's weights are not finite.")
+                heads[fold].load_state_dict(state)
+            # A restained copy stands in for another laboratory, which held-out patients are not.
+            views = [
+                _held_out_logits(reader, heads, samples, folds, copy)
+                for copy in range(min(2, len(samples[0].copies)))
             ]
 
-        # A restained copy stands in for the other laboratory that the held-out patients are not.
-        views = [held_out_logits(copy) for copy in range(min(2, len(samples[0].copies)))]
-    if not all(torch.isfinite(value).all() for head in heads for value in head.parameters()):
-        raise InputError("Training diverged: a head's weights are not finite.")
-    temperature = round(fit_temperature(list(chain(*views)), np.tile(labels[held], len(views))), 3)
-    task = Task(
-        classes,
-        len(heads),
-        temperature,
-        recipe.attention_heads,
-        training={
-            "images": len(samples),
-            "images_with_patient": sum(bool(sample.patch.patient) for sample in samples),
-            "recipe": asdict(recipe),
-            "seed": seed,
-        },
-        held_out={
-            "folds": figures(labels[held], image_probabilities(views[0], temperature), groups[held])
-        },
-    )
-    cpu_heads = [head.cpu() for head in heads]
-    return Trained(
-        task, cpu_heads, [samples[n] for n in held], views[0], labels[held], groups[held]
-    )
+        held = np.concatenate([np.flatnonzero(folds == fold) for fold in used])
+        labels, groups = labels[held], groups[held]
+        temperature = round(fit_temperature(list(chain(*views)), np.tile(labels, len(views))), 3)
+        task = Task(classes, len(heads), temperature, recipe.attention_heads)
+        task.training.update(
+            images=len(samples),
+            images_with_patient=sum(bool(sample.patch.patient) for sample in samples),
+            recipe=asdict(recipe),
+            seed=seed,
+        )
+        task.held_out["folds"] = figures(labels, image_probabilities(views[0], temperature), groups)
+        on_cpu = [head.cpu() for head in heads.values()]
+        return Trained(task, on_cpu, [samples[n] for n in held], views[0], labels, groups)
