@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import read_csv, run, settings_of, snakemake
 from synthetic import TILE, write_slide
 
 import pachi
+from pachi.benchmarking import design
 from pachi.benchmarking import run as benchmarking
 from pachi.errors import InputError
 from pachi.model.description import read_description
@@ -166,7 +168,7 @@ def test_no_augmented_copy_of_a_scored_patient_is_ever_trained_on(
     training, datasets, quick, monkeypatch, tmp_path
 ):
     """Watches the very arrays that each fit reads."""
-    read, fits, real_read, real_logits = set(), [], fit.read_maps, fit.Learner.logits
+    read, fits, real_read, real_logits = set(), [], fit.read_maps, fit.MapReader.logits
 
     def logits(self, head, samples):
         fits.append((set(read), samples))
@@ -177,12 +179,10 @@ def test_no_augmented_copy_of_a_scored_patient_is_ever_trained_on(
     monkeypatch.setattr(
         fit, "read_maps", lambda tiles: read.update(c.folder for c, _ in tiles) or real_read(tiles)
     )
-    monkeypatch.setattr(fit.Learner, "logits", logits)
+    monkeypatch.setattr(fit.MapReader, "logits", logits)
     monkeypatch.setattr(folds, "usable_cores", lambda threads: 1)
-    problem = benchmarking.BREAKHIS_PROBLEMS[1]
-    monkeypatch.setattr(
-        benchmarking, "BREAKHIS_PROBLEMS", [benchmarking.replace(problem, protocols=("patient",))]
-    )
+    problem = design.BREAKHIS_PROBLEMS[1]
+    monkeypatch.setattr(design, "BREAKHIS_PROBLEMS", [replace(problem, protocols=("patient",))])
     benchmarking.run_benchmark(
         "breakhis", settings_of(**{**training, "results": tmp_path}, breakhis=datasets["breakhis"])
     )
