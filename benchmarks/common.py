@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,12 @@ class Timing:
     seconds: float
     peak_gb: float  # Resident memory, summed over the command's processes.
     output: str
+
+
+def seconds_of(function: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
 
 
 def timed(command: Sequence[Any], folder: Path) -> Timing:

@@ -1,0 +1,164 @@
+"""pachi alone: very large slides, very many slides, and each interface."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from common import CORES, ROOT, count_tiles, row, seconds_of, snakemake, timed
+from inputs import Bench
+
+import pachi
+from pachi.files import folder_bytes, read_json, write_json
+from pachi.patches import at_scale, cut_tiles
+from pachi.pixels import Array
+from pachi.stages.classify import classify_stores
+from pachi.stages.cohort import write_cohort
+from pachi.stages.report import report_slide
+from pachi.stages.tile import tile_store
+from pachi.store.layout import store_attributes
+
+JOB = [sys.executable, ROOT / "workflow/scripts/job.py"]
+
+
+class _NoOp:
+    """An engine that costs nothing. Its answers vary, so that reports have their usual work."""
+
+    name = "no-op"
+
+    def run(self, batches: Iterable[Array], maps: bool = False) -> Iterator[dict[str, Array]]:
+        rng = np.random.default_rng(0)
+        for tiles in batches:
+            parts = [rng.dirichlet(np.ones(classes), len(tiles)) for classes in (4, 8)]
+            yield {
+                "probabilities": np.hstack(parts).astype(np.float32),
+                "evidence": rng.random((len(tiles), 4, 4, 4), np.float32),
+                "distance": np.ones(len(tiles), np.float32),
+            }
+
+
+def large_slides(bench: Bench) -> None:
+    row("What", "Tiles", "Seconds", "Figure")
+    slides = {
+        "Tiling 100,000 x 80,000 without a pyramid": bench.giant(
+            "flat", 100_000, 80_000, False, 0.5
+        ),
+        "Tiling a tenth of that, with a pyramid": bench.giant("tenth", 31_623, 25_298, True, 0.85),
+        "Tiling 100,000 x 80,000 with a pyramid": bench.giant("giant", 100_000, 80_000, True, 0.85),
+    }
+    for name, path in slides.items():
+        plan = bench.plan(path)
+        job = timed(
+            [*JOB, "tile", "--run", plan.folder, "--batch", 0, "--threads", CORES], bench.work
+        )
+        tiles = store_attributes(next(plan.tile_folder(0).iterdir()))["tiles"]
+        row(name, tiles, f"{job.seconds:.1f}", f"{job.peak_gb:.2f} GB")
+    folder, (work,) = plan.tile_folder(0), plan.work
+    batch = [replace(work, slide=replace(work.slide, name=f"copy-{n}")) for n in range(5)]
+    for copy in batch:
+        shutil.copytree(tile_store(folder, work), tile_store(folder, copy))
+    seconds = seconds_of(lambda: classify_stores(plan.run, [work, *batch], folder, _NoOp(), CORES))
+    for copy in batch:
+        shutil.rmtree(plan.run.settings.layout.of("store", copy.id))
+    row(
+        "Classifying six such warm stores with a no-op model",
+        6 * tiles,
+        f"{seconds:.2f}",
+        f"{6 * tiles / seconds:,.0f} tiles/s",
+    )
+    seconds = seconds_of(lambda: report_slide(plan.run, plan.work[0]))
+    row(
+        "Its reports",
+        tiles,
+        f"{seconds:.2f}",
+        f"{folder_bytes(bench.work / 'results') / 1e6:.0f} MB of results",
+    )
+
+
+def many_slides(bench: Bench) -> None:
+    row("What", "Seconds", "Figure")
+    slides, config = bench.tiny_slides(200), {"results": bench.fresh(), "tile_budget_gb": 0.1}
+    first = snakemake(bench.work, slides=slides, **config)
+    row(
+        "200 slides of 4 tiles, in a 0.1 GB tile budget",
+        f"{first.seconds:.0f}",
+        f"{first.seconds / 200:.2f} s a slide",
+    )
+
+    def written() -> dict[Path, int]:
+        return {
+            path: path.stat().st_mtime_ns
+            for path in config["results"].glob("[!.l]*/**/*")
+            if path.is_file()
+        }
+
+    before, receipt = written(), read_json(next(config["results"].glob(".pachi/receipts/*")))
+    os.link(bench.work / "tiny.svs", slides / "new.svs")
+    added = snakemake(bench.work, slides=slides, **config)
+    changed = len(before.items() - written().items())
+    row(
+        "One more slide",
+        f"{added.seconds:.1f}",
+        f"{changed} of the others' {len(before):,} files changed",
+    )
+    row(
+        "A rerun with nothing to do",
+        f"{snakemake(bench.work, slides=slides, **config).seconds:.1f}",
+        "",
+    )
+
+    slides = bench.tiny_slides(10_000)
+    for what, extra in (
+        ("", {}),
+        (
+            ", in 1,000 batches",
+            {"tile_budget_gb": 95e-9 * (bench.work / "tiny.svs").stat().st_size},
+        ),
+    ):
+        dry = snakemake(bench.work, "--dry-run", slides=slides, results=bench.fresh(), **extra)
+        row(f"A dry run of 10,000 slides{what}", f"{dry.seconds:.1f}", f"{dry.peak_gb:.2f} GB")
+    plan = bench.plan(slides)
+    for work in plan.work:
+        write_json(plan.run.settings.layout.of("receipt", work.id), receipt)
+    seconds = seconds_of(lambda: write_cohort(plan))
+    row(
+        "cohort.csv and index.html for them",
+        f"{seconds:.1f}",
+        f"{(bench.work / 'results/index.html').stat().st_size / 1e6:.1f} MB page",
+    )
+
+
+def interfaces(bench: Bench) -> None:
+    row("What", "Seconds", "Figure")
+    snakemake(bench.work, results=bench.fresh())
+    demo = snakemake(bench.work, results=bench.fresh())
+    row("The demo", f"{demo.seconds:.1f}", f"{count_tiles(bench.work / 'results')} tiles")
+    row("Its rerun", f"{snakemake(bench.work, results='results').seconds:.1f}", "")
+    command = timed([sys.executable, "-m", "pachi", "run", "--results", bench.fresh()], bench.work)
+    row("The demo through `pachi run`", f"{command.seconds:.1f}", "")
+    model = pachi.load_model(device="cpu")
+    tiles = np.concatenate([cut_tiles(at_scale(field, 1.3)) for field in bench.fields[:16]])
+    for what, count in (("first call", 1), ("later", 1), ("later", len(tiles))):
+        seconds = seconds_of(lambda count=count: model.predict(tiles[:count]))
+        row(
+            f"`predict`, {count} tile(s), {what}",
+            f"{seconds:.2f}",
+            f"{count / seconds:.1f} tiles/s",
+        )
+    for count in (2, 20):
+        sheet = bench.work / "patches.csv"
+        chosen = bench.fields[:: len(bench.fields) // count][:count]
+        sheet.write_text("\n".join(["path", *(str(field.path) for field in chosen)]))
+        seconds = snakemake(bench.work, patches=sheet, results=bench.fresh()).seconds
+        row(
+            f"`patches=`, {count} BACH fields",
+            f"{seconds:.1f}",
+            f"{6 * count / seconds:.1f} tiles/s",
+        )
+    config = {"patches": sheet, "results": bench.fresh(), "copies": 1}
+    for what, seed in (("", 0), (", again with another seed", 1)):
+        seconds = snakemake(bench.work, "train", **config, seed=seed).seconds
+        row(f"`train`, 20 BACH fields and a copy of each{what}", f"{seconds:.0f}", "")
