@@ -35,8 +35,8 @@ BREAKHIS_CODES = {
 }
 SUBTYPES = list(BREAKHIS_CODES.values())
 SUBTYPES_OF = {"benign": SUBTYPES[:4], "invasive": SUBTYPES[4:]}
-# Estimated by eye from nuclei. The documented optics give a scale about three times finer.
-BREAKHIS_MPP = {40: 1.6, 100: 0.65, 200: 0.33, 400: 0.16}
+# The scale at which its nuclei match BACH's (docs/model-card.md), and not the documented optics'.
+BREAKHIS_MPP = {power: 90 / power for power in (40, 100, 200, 400)}
 _BREAKHIS_NAME = re.compile(
     rf"SOB_[BM]_({'|'.join(BREAKHIS_CODES)})-\d+-(\d+)([A-Z]*)-(40|100|200|400)-\d+", re.IGNORECASE
 )

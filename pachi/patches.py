@@ -11,6 +11,7 @@ from pachi.errors import SlideError
 from pachi.pixels import TILE_PX, Array, from_array, on_glass, resample
 
 MAX_PATCH_PIXELS = 80_000_000
+MAX_ENLARGEMENT = 2.5  # Enough for the common 224 x 224 copies of BreaKHis's 100X fields.
 MIN_TILE_SHARE = 0.75  # A side may fall this far short of a tile, and is then mirrored out.
 
 
@@ -66,7 +67,7 @@ def at_scale(patch: Patch, model_mpp: float | None) -> Array:
             f"{patch.path.name} covers {width_um:.0f} x {height_um:.0f} µm, and the model needs "
             f"{TILE_PX * model_mpp:.0f} µm a side. Use larger patches, or train on these."
         )
-    if size[0] > 2 * image.width:
+    if size[0] > MAX_ENLARGEMENT * image.width:
         raise SlideError(
             f"{patch.path.name} has {width_um / image.width:.3g} µm pixels, too coarse for a model "
             f"that works at {model_mpp:.3g}."

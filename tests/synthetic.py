@@ -203,5 +203,5 @@ def write_breakhis(folder):
         for case in range(5):
             for n in (1, 2):
                 name = f"SOB_{code}-14-{number + 1}0{case}AB-100-00{n}.png"
-                _save(folder / "100X" / name, tissue(kind, (number, case, n), (350, 230)))
+                _save(folder / "100X" / name, tissue(kind, (number, case, n), (485, 318)))
     return folder
