@@ -1,17 +1,20 @@
 """What a released format version stored must open whole in every later release.
 
-The store in data/ was written once by the release that it is named for. Never write it again.
+What is in data/ was written once, in the format that it is named for. Never write it again.
 """
 
 from pathlib import Path
 
 import pytest
+import torch
 
+from pachi.model.heads import load_heads
 from pachi.reports.summary import summarise
 from pachi.results import SlideResult
 from pachi.store.predictions import Predictions
 
 STORE = Path(__file__).parent / "data" / "format-1.zarr"
+MODEL = STORE.with_name("format-1-model")  # Random weights, on maps of four channels.
 
 
 def test_a_store_and_the_model_description_in_it_of_format_1_open_whole():
@@ -36,3 +39,8 @@ def test_a_store_and_the_model_description_in_it_of_format_1_open_whole():
     assert summarise(store, store.model.call).figures["tissue_mm2"] == pytest.approx(
         0.0848, rel=0.02
     )
+
+
+def test_a_model_of_format_1_gives_the_probabilities_that_it_gave():
+    probabilities, _, _ = load_heads(MODEL)(torch.linspace(0, 1, 196).view(1, 4, 7, 7))
+    assert probabilities[0].tolist() == pytest.approx([0.0124, 0.0114, 0.0915, 0.8847], abs=1e-4)

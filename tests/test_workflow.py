@@ -11,6 +11,7 @@ import pytest
 import synthetic
 from support import (
     DATA,
+    ROOT,
     cohort,
     execute,
     needs_data,
@@ -37,6 +38,10 @@ def test_with_no_settings_the_demo_runs_and_is_marked(tmp_path):
     assert "Demo" in row["note"]
     assert "Demo" in (tmp_path / "results/pages/demo.html").read_text()
     assert "Nothing to be done" in snakemake(tmp_path).stdout
+
+    example = (ROOT / "docs/outputs.md").read_text().split("```python")[1].partition("```")[0]
+    done = execute([sys.executable, "-c", example], cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
 
 
 @needs_data
