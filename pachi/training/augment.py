@@ -1,5 +1,8 @@
 """The augmented copies of a patch: ours, and the paper's Table 4. Both draw from torch's seed."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,6 +15,9 @@ from pachi.stain import Stain, default_target, normalise
 BILINEAR = v2.InterpolationMode.BILINEAR
 UNNORMALISED_SHARE = 0.3  # Stain is fitted per slide, so parts of a slide stay off the target.
 MAX_ZOOM = 1.25
+# Patches are all tissue, but a slide's tiles can be half glass. A head that has never seen glass
+# takes it for the lumen of a duct, and finds in situ carcinoma all along the tissue's edge.
+EDGE_SHARE, MAX_GLASS = 0.35, 0.55
 
 _STAINS = np.array(default_target("macenko").rows)
 _STAINS = np.vstack([_STAINS, 0.5 * np.cross(*_STAINS) / np.linalg.norm(np.cross(*_STAINS))])
@@ -49,7 +55,22 @@ def _tensor(rgb: Array) -> Tensor:
     return torch.from_numpy(rgb.transpose(2, 0, 1).copy())
 
 
-def our_copy(rgb: Array, target: Stain) -> Array:
+def _at_an_edge(tile: Tensor) -> Tensor:
+    """Part of the tile turns to glass, beyond an edge that is straight, ragged or torn."""
+    ramp = torch.linspace(-1, 1, TILE_PX)
+    angle = (
+        _uniform(0, 2 * torch.pi) if torch.rand(()) < 0.7 else torch.randint(4, ()) * torch.pi / 2
+    )
+    depth = ramp * angle.cos() + ramp[:, None] * angle.sin()
+    roughness = _uniform(0, 1) ** 2
+    for cells in (3, 8, 24):
+        bumps = v2.functional.resize(torch.randn(1, cells, cells), [TILE_PX] * 2)[0]
+        depth += 2 * roughness / cells * bumps
+    glass = depth > depth.quantile(1 - _uniform(0.05, MAX_GLASS))
+    return tile.masked_fill(glass, int(_uniform(238, 256)))
+
+
+def our_copy(rgb: Array, target: Stain, edges: bool = False) -> Array:
     """Random tiles of a patch, each as another laboratory and scanner might have made it."""
     rows, columns = tile_shape(rgb)
     raw, normalised = (
@@ -62,6 +83,8 @@ def our_copy(rgb: Array, target: Stain) -> Array:
         side = min(round(TILE_PX * MAX_ZOOM ** float(_uniform(-1, 1))), *image.shape[1:])
         crop = v2.RandomCrop(side)(image)
         crop = v2.functional.resize(crop, [TILE_PX] * 2, v2.InterpolationMode.BICUBIC)
+        if edges and torch.rand(()) < EDGE_SHARE:
+            crop = _at_an_edge(crop)
         tiles.append(_OTHER_LABORATORY(crop).permute(1, 2, 0).numpy())
     return np.stack(tiles)
 
@@ -87,4 +110,9 @@ def paper_copy(rgb: Array, target: Stain) -> Array:
     return cut_tiles(table_4(_tensor(normalise(rgb, target))).permute(1, 2, 0).numpy())
 
 
-AUGMENTATIONS = {"pachi": our_copy, "paper": paper_copy}
+FOR_SLIDES = "pachi with edges"
+AUGMENTATIONS: dict[str, Callable[[Array, Stain], Array]] = {
+    "pachi": our_copy,
+    FOR_SLIDES: partial(our_copy, edges=True),
+    "paper": paper_copy,
+}

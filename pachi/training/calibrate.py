@@ -14,7 +14,8 @@ from pachi.pixels import Array
 
 SUBTYPE_PRECISION, SUBTYPE_LOWER_BOUND, SUBTYPE_MIN_PATIENTS = 0.8, 0.65, 4
 ASSEMBLED_SLIDES = 240
-SLIDE_SIDE_TILES = 12
+# Small slides too: smoothing dilutes a small lesion, while a large one passes any threshold.
+SLIDE_SIDES_TILES = range(6, 13)
 # Prior choices: no assembled slide is large enough to fit them on.
 MIN_REGION_TILES, CERTAIN_AREA_TILES = 2.5, 60
 
@@ -91,7 +92,8 @@ def _assemble(
         pool(tiers == n) for n in np.unique(tiers) if n == 0 or (n < tier and rng.random() < 0.5)
     ]
     height, width = (int(np.median([field.shape[axis] for field in fields])) for axis in (0, 1))
-    rows, columns = (max(2, SLIDE_SIDE_TILES // side) for side in (height, width))
+    tiles = int(rng.choice(SLIDE_SIDES_TILES))
+    rows, columns = (max(2, tiles // side) for side in (height, width))
     nearest = np.argsort(np.add.outer(np.arange(rows) * height, np.arange(columns) * width), None)
     block = nearest[: max(1, round(rng.uniform(0.15, 0.5) * rows * columns))]
     places, probabilities = [], []

@@ -23,6 +23,7 @@ from pachi.model.heads import Heads, load_heads, save_heads
 from pachi.model.weights import DEFAULT_BACKBONES, hash_weights
 from pachi.settings import Settings
 from pachi.stain import Stain, default_target
+from pachi.training.augment import FOR_SLIDES
 from pachi.training.card import model_card, rebuild_command
 from pachi.training.category import most_severe_figures, train_category
 from pachi.training.data import BACH_TIERS, Dataset, category_dataset, fitting_mpp
@@ -56,7 +57,8 @@ def _with_new_category(settings: Settings, compute: Compute, data: Dataset) -> _
             raise InputError(_NO_SLIDE_CALL)
         check_categories(data.classes)
     backbones = hash_weights(settings.backbones or list(DEFAULT_BACKBONES), compute.weights)
-    view = View(backbones, recipe.mpp, default_target(recipe.stain), recipe.name)
+    augmentation = FOR_SLIDES if recipe.name == "pachi" and recipe.mpp else recipe.name
+    view = View(backbones, recipe.mpp, default_target(recipe.stain), augmentation)
     trainer = Trainer(settings, view, compute)
     category = train_category(trainer, data, recipe)
     task = category.trained.task
@@ -75,7 +77,7 @@ def _with_kept_category(settings: Settings, compute: Compute) -> _Draft:
         raise InputError(_NO_SLIDE_CALL)
     check_categories(base.tasks[CATEGORY].classes)
     trainer = Trainer(
-        settings, View(base.backbones, base.mpp, Stain(**base.stain), "pachi"), compute
+        settings, View(base.backbones, base.mpp, Stain(**base.stain), FOR_SLIDES), compute
     )
     heads = load_heads(settings.model_folder)
     return _Draft(trainer, heads, {CATEGORY: base.tasks[CATEGORY]}, base.call)
