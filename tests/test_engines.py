@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 import synthetic
 import torch
-from support import execute
+from support import DATA, execute, needs_data
 
 import pachi
+from pachi.datasets import read_bach
 from pachi.errors import InputError
 from pachi.model import conversion
 from pachi.model.description import DEFAULT_MODEL
 from pachi.model.engine import join
 from pachi.model.network import Backbone
 from pachi.model.torch_engine import TorchEngine, fold_batch_norm
-from pachi.patches import cut_tiles
+from pachi.patches import at_scale, cut_tiles
 
 TILES = np.stack([synthetic.tissue(kind) for kind in synthetic.KINDS])
 
@@ -32,6 +33,16 @@ def test_the_cpu_engine_is_within_a_thousandth_of_pytorch_on_real_tiles():
         [fast.iloc[:, :4].sum(axis=1), fast.iloc[:, 4:].sum(axis=1)], 1, atol=1e-5
     )
     assert sum(path.stat().st_size for path in DEFAULT_MODEL.iterdir()) < 25e6
+
+
+@needs_data
+def test_the_default_model_finds_no_carcinoma_where_benign_tissue_meets_glass():
+    model = pachi.load_model(device="cpu")
+    fields = [p for p in read_bach(DATA / "bach") if p.label == "benign" and not p.test][::5]
+    tiles = np.stack([model.normalise(cut_tiles(at_scale(field, 1.3)))[1] for field in fields])
+    tiles[:, 130:] = 250
+    mean = model.predict(tiles).mean()
+    assert mean["prob_in_situ"] + mean["prob_invasive"] < 0.3
 
 
 def test_predict_checks_its_input_and_takes_an_empty_batch(tiny):
