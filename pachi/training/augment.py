@@ -16,7 +16,7 @@ BILINEAR = v2.InterpolationMode.BILINEAR
 UNNORMALISED_SHARE = 0.3  # Stain is fitted per slide, so parts of a slide stay off the target.
 MAX_ZOOM = 1.25
 # Patches are all tissue, but a slide's tiles can be half glass. A head that has never seen glass
-# takes it for the lumen of a duct, and finds in situ carcinoma all along the tissue's edge.
+# finds in situ carcinoma all along the tissue's edge.
 EDGE_SHARE, MAX_GLASS = 0.35, 0.55
 
 _STAINS = np.array(default_target("macenko").rows)

@@ -57,7 +57,7 @@ def _with_new_category(settings: Settings, compute: Compute, data: Dataset) -> _
             raise InputError(_NO_SLIDE_CALL)
         check_categories(data.classes)
     backbones = hash_weights(settings.backbones or list(DEFAULT_BACKBONES), compute.weights)
-    augmentation = FOR_SLIDES if recipe.name == "pachi" and recipe.mpp else recipe.name
+    augmentation = FOR_SLIDES if recipe.name == "pachi" else recipe.name
     view = View(backbones, recipe.mpp, default_target(recipe.stain), augmentation)
     trainer = Trainer(settings, view, compute)
     category = train_category(trainer, data, recipe)
