@@ -8,8 +8,8 @@ from typing import Any
 from common import ROOT, count_tiles, row, seconds_of, snakemake, timed
 from inputs import Bench
 
-from pachi.pixels import Array
-from pachi.stages.tile import tile_slide
+from pachi._plumbing.pixels import Array
+from pachi.pipeline.jobs.tile import tile_slide
 from pachi.store.arrays import open_store, read_rows
 from pachi.store.layout import store_attributes
 

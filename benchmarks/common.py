@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from pachi.datasets import BACH_FIELD_UM, Patch
-from pachi.patches import load_image
-from pachi.pixels import Array, resample
+from pachi._plumbing.pixels import Array, resample
+from pachi.datasets.images import load_image
+from pachi.datasets.patches import BACH_FIELD_UM, Patch
 
 ROOT = Path(__file__).resolve().parents[1]
 CORES = len(os.sched_getaffinity(0))

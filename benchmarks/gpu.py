@@ -19,12 +19,12 @@ import numpy as np
 import torch
 
 from pachi.errors import InputError
-from pachi.model.description import DEFAULT_MODEL
-from pachi.model.engine import join
-from pachi.model.heads import load_heads
-from pachi.model.network import Backbone, Backbones
-from pachi.model.torch_engine import COMPILE_FROM_TILES, TorchEngine
-from pachi.model.weights import DEFAULT_BACKBONES, find_weights
+from pachi.models.description import DEFAULT_MODEL
+from pachi.models.engines.base import join
+from pachi.models.engines.pytorch import COMPILE_FROM_TILES, TorchEngine
+from pachi.models.heads import load_heads
+from pachi.models.network import Backbone, Backbones
+from pachi.models.weights import DEFAULT_BACKBONES, find_weights
 
 BATCH, MAX_ERROR = 64, 0.01
 

@@ -11,10 +11,10 @@ import numpy as np
 import tifffile
 from common import GLASS, mosaic
 
-from pachi.cohort.plan import Plan, make_plan, start
-from pachi.datasets import Patch
-from pachi.patches import at_scale
-from pachi.settings import load_settings
+from pachi.config import load_settings
+from pachi.datasets.images import at_scale
+from pachi.datasets.patches import Patch
+from pachi.pipeline.plan import Plan, make_plan, start
 from pachi.slides.pyramid import write_pyramid
 
 

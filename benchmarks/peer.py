@@ -18,10 +18,10 @@ class Whole(torch.nn.Module):
     """pachi's backbones and heads, from images in [0, 1] to the categories' logits."""
 
     def __init__(self) -> None:
-        from pachi.model.description import DEFAULT_MODEL, read_description
-        from pachi.model.heads import load_heads
-        from pachi.model.network import Backbone, Backbones
-        from pachi.model.weights import find_weights
+        from pachi.models.description import DEFAULT_MODEL, read_description
+        from pachi.models.heads import load_heads
+        from pachi.models.network import Backbone, Backbones
+        from pachi.models.weights import find_weights
 
         super().__init__()
         names = read_description(DEFAULT_MODEL).backbones

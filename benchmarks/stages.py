@@ -12,13 +12,13 @@ from common import CORES, ROOT, count_tiles, row, seconds_of, snakemake, timed
 from inputs import Bench
 
 import pachi
-from pachi.files import folder_bytes, read_json, write_json
-from pachi.patches import at_scale, cut_tiles
-from pachi.pixels import Array
-from pachi.stages.classify import classify_stores
-from pachi.stages.cohort import write_cohort
-from pachi.stages.report import report_slide
-from pachi.stages.tile import tile_store
+from pachi._plumbing.files import folder_bytes, read_json, write_json
+from pachi._plumbing.pixels import Array
+from pachi.datasets.images import at_scale, cut_tiles
+from pachi.pipeline.jobs.classify import classify_stores
+from pachi.pipeline.jobs.cohort import write_cohort
+from pachi.pipeline.jobs.report import report_slide
+from pachi.pipeline.jobs.tile import tile_store
 from pachi.store.layout import store_attributes
 
 JOB = [sys.executable, ROOT / "workflow/scripts/job.py"]

@@ -35,6 +35,7 @@ dependencies:
       - pyyaml==6.0.2
       - safetensors==0.8.0
       - scikit-image==0.26.0
+      - scikit-learn==1.8.0
       - scipy==1.17.0
       - shapely==2.1.2
       - simplejpeg==1.9.0

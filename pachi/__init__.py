@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from pachi.errors import PachiError
 
 if TYPE_CHECKING:
-    from pachi.model.network import DeepPachi
-    from pachi.model.trained import load_model
-    from pachi.results import open_results
+    from pachi.models.network import DeepPachi
+    from pachi.pipeline.predict import load_model
+    from pachi.store.results import open_results
 
 __version__ = "0.1.0"
 __all__ = ["DeepPachi", "PachiError", "load_model", "open_results"]
 
 # Resolved on first use: the Snakefile imports this package, and must not pay for torch.
 _LAZY = {
-    "DeepPachi": "pachi.model.network",
-    "load_model": "pachi.model.trained",
-    "open_results": "pachi.results",
+    "DeepPachi": "pachi.models.network",
+    "load_model": "pachi.pipeline.predict",
+    "open_results": "pachi.store.results",
 }
 
 

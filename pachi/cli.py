@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pachi
+from pachi._plumbing.processes import usable_cores
+from pachi.config import PROJECT, load_settings
 from pachi.errors import InputError, PachiError
-from pachi.jobs import set_up_process
-from pachi.settings import PROJECT, load_settings
+from pachi.pipeline.jobs.main import set_up_process
 from pachi.store.layout import Layout
-from pachi.workers import usable_cores
 
 _EXAMPLES = """examples:
   pachi run                                      the demo slide
@@ -48,14 +48,14 @@ def _run(args: argparse.Namespace, passed_on: list[str]) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    from pachi.cohort.status import describe
+    from pachi.pipeline.status import describe
 
     print(describe(Layout(Path(args.folder or args.results).absolute()), args.all))
     return 0
 
 
 def _check(args: argparse.Namespace) -> int:
-    from pachi.check import check_cohort
+    from pachi.pipeline.check import check_cohort
 
     report, sound = check_cohort(load_settings(_config(args)), args.cores)
     print(report)

@@ -3,7 +3,7 @@ import os
 import pytest
 import synthetic
 from hypothesis import settings
-from support import settings_of
+from support import options_of
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -59,7 +59,7 @@ def tiny(training, datasets):
     """Settings that name a model with both heads, trained on the synthetic tissue."""
     from pachi.training.train import train
 
-    folder = train(settings_of(**training, **datasets, name="tiny"))
+    folder = train(options_of(**training, **datasets, name="tiny"))
     return {"model": folder, "weights": training["weights"], "device": "cpu"}
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from pachi.cohort.plan import make_plan, start
-from pachi.settings import load_settings
-from pachi.stages.classify import classify_batch
-from pachi.stages.cohort import write_cohort
-from pachi.stages.report import report_batch
-from pachi.stages.tile import tile_batch
+from pachi.config import load_settings
+from pachi.pipeline.jobs.classify import classify_batch
+from pachi.pipeline.jobs.cohort import write_cohort
+from pachi.pipeline.jobs.report import report_batch
+from pachi.pipeline.jobs.tile import tile_batch
+from pachi.pipeline.plan import make_plan, start
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -90,3 +90,7 @@ def snapshot(results):
         for path in files
         if not {".pachi", "logs"} & set(path.relative_to(results).parts)
     }
+
+
+def options_of(threads=None, **config):
+    return settings_of(**config).training(threads)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from pachi.call import call_slide
-from pachi.datasets import BACH_CLASSES
-from pachi.model.description import DEFAULT_MODEL, read_description
-from pachi.reports.patients import roll_up
+from pachi.aggregate.call import call_slide
+from pachi.aggregate.patients import roll_up
+from pachi.datasets.patches import BACH_CLASSES
+from pachi.models.description import DEFAULT_MODEL, read_description
 
 RULE = read_description(DEFAULT_MODEL).call
 NORMAL, BENIGN, IN_SITU, INVASIVE = 0.04 + 0.84 * np.eye(4)

@@ -9,16 +9,16 @@ import synthetic
 import tifffile
 from support import DATA, needs_data, read_csv
 
-from pachi.benchmarking.protocols import (
+from pachi.datasets.images import at_scale, load_image
+from pachi.datasets.patches import Patch, breakhis_patch, read_bach, read_breakhis, read_patches
+from pachi.errors import SlideError
+from pachi.evaluation.folds import assign_folds, group_images
+from pachi.training.benchmarks.protocols import (
     BACH_PROBLEMS,
     BREAKHIS_PROBLEMS,
     make_splits,
     read_official_folds,
 )
-from pachi.datasets import Patch, breakhis_patch, read_bach, read_breakhis, read_patches
-from pachi.errors import SlideError
-from pachi.patches import at_scale, load_image
-from pachi.training.splits import assign_folds, group_images
 
 NAME = "SOB_M_DC-14-2523CD-400-012.png"
 

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from pachi import download
-from pachi.download import Archive
+from pachi.datasets import download
+from pachi.datasets.download import Archive
 from pachi.errors import JobError
 
 IMAGE = os.urandom(50_000)

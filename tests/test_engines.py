@@ -10,14 +10,14 @@ import torch
 from support import DATA, execute, needs_data
 
 import pachi
-from pachi.datasets import read_bach
+from pachi.datasets.images import at_scale, cut_tiles
+from pachi.datasets.patches import read_bach
 from pachi.errors import InputError
-from pachi.model import conversion
-from pachi.model.description import DEFAULT_MODEL
-from pachi.model.engine import join
-from pachi.model.network import Backbone
-from pachi.model.torch_engine import TorchEngine, fold_batch_norm
-from pachi.patches import at_scale, cut_tiles
+from pachi.models.description import DEFAULT_MODEL
+from pachi.models.engines import conversion
+from pachi.models.engines.base import join
+from pachi.models.engines.pytorch import TorchEngine, fold_batch_norm
+from pachi.models.network import Backbone
 
 TILES = np.stack([synthetic.tissue(kind) for kind in synthetic.KINDS])
 

@@ -13,11 +13,11 @@ from support import finish, run, started
 from synthetic import write_slide
 
 from pachi.errors import JobError, StoreError
-from pachi.model import devices
-from pachi.model.cpu_engine import CpuEngine
-from pachi.stages import tile
-from pachi.stages.classify import classify_batch
-from pachi.stages.report import report_batch
+from pachi.models.engines import devices
+from pachi.models.engines.cpu import CpuEngine
+from pachi.pipeline.jobs import tile
+from pachi.pipeline.jobs.classify import classify_batch
+from pachi.pipeline.jobs.report import report_batch
 from pachi.store.predictions import Predictions
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as reference
 
-from pachi.metrics import METRICS, scores, with_intervals
+from pachi.evaluation.metrics import METRICS, scores, with_intervals
 
 
 def _draw(classes, seed):

@@ -5,8 +5,8 @@ from torch.nn import functional
 
 import pachi
 from pachi.errors import InputError
-from pachi.model.network import Backbone, SwinHead, plain_head
-from pachi.model.weights import find_weights, verified_weights
+from pachi.models.network import Backbone, SwinHead, plain_head
+from pachi.models.weights import find_weights, verified_weights
 
 
 def trainable(module):

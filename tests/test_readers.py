@@ -11,13 +11,13 @@ import tifffile
 from PIL import Image, ImageCms
 from support import DATA, needs_data, needs_tiatoolbox
 
+from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
-from pachi.slides import image_source
-from pachi.slides.formats import open_slide
-from pachi.slides.jpeg2000 import decode_j2k
 from pachi.slides.pyramid import write_pyramid
+from pachi.slides.readers import pictures as image_source
+from pachi.slides.readers.formats import open_slide
+from pachi.slides.readers.jpeg2000 import decode_j2k
 from pachi.slides.survey import GridReader
-from pachi.tasks import in_parallel
 
 PICTURE = np.pad(synthetic.real_picture(), ((0, 203), (0, 459), (0, 0)), "symmetric")
 APERIO = "Aperio Image Library\ntest|MPP = 0.5"

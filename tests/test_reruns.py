@@ -4,20 +4,20 @@ import shutil
 
 import pytest
 import synthetic
-from support import finish, read_csv, run, settings_of, snapshot, started
+from support import finish, options_of, read_csv, run, settings_of, snapshot, started
 from synthetic import write_slide
 
-from pachi.cohort import work
-from pachi.cohort.plan import make_plan
-from pachi.cohort.status import describe
 from pachi.errors import InputError
-from pachi.model import cpu_engine
+from pachi.models.engines import cpu as cpu_engine
+from pachi.pipeline import freshness as work
+from pachi.pipeline.jobs.tile import tile_batch
+from pachi.pipeline.plan import make_plan
+from pachi.pipeline.status import describe
 from pachi.slides.pyramid import write_pyramid
-from pachi.stages.tile import tile_batch
 from pachi.store.layout import store_attributes
 from pachi.training.train import train
 
-COHORT_FILES = {"cohort.csv", "patients.csv", "index.html"}
+COHORT_FILES = {"cohort.csv", "patients.csv", "foci.csv", "index.html"}
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_with_maps_kept_a_new_head_needs_no_backbone_pass(
         "epochs": 1,
     }
     done["model"] = train(
-        settings_of(**config, model=done["model"], weights=done["weights"], seed=1, name="again")
+        options_of(**config, model=done["model"], weights=done["weights"], seed=1, name="again")
     )
     assert due(**done) == {"a": "classify", "b": "classify"}
     run(**{**done, "results": tmp_path / "afresh"})

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, read_csv
 
-from pachi import tables
-from pachi.cohort.discover import find_slides, slide_id
+from pachi.config import Settings, load_settings, schema
+from pachi.datasets import sheets as tables
+from pachi.datasets.discovery import find_slides, slide_id
 from pachi.errors import InputError
-from pachi.settings import Settings, load_settings, schema
 
 NAMES = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).filter(
     lambda s: s == s.strip()

@@ -3,7 +3,7 @@ import pytest
 import synthetic
 from support import needs_tiatoolbox
 
-from pachi.stain import default_target, fit_stain, stain_map
+from pachi.slides.stain import default_target, fit_stain, stain_map
 
 PICTURE = synthetic.real_picture()[::3, ::3]
 GLASS = np.array([240, 236, 238], np.float32)

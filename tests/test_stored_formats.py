@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from pachi.model.heads import load_heads
+from pachi.models.heads import load_heads
 from pachi.reports.summary import summarise
-from pachi.results import SlideResult
 from pachi.store.predictions import Predictions
+from pachi.store.results import SlideResult
 
 STORE = Path(__file__).parent / "data" / "format-1.zarr"
 MODEL = STORE.with_name("format-1-model")  # Random weights, on maps of four channels.

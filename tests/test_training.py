@@ -7,16 +7,17 @@ import pytest
 import synthetic
 import torch
 from safetensors.torch import load_file
-from support import read_csv, run, settings_of, snakemake
+from support import options_of, read_csv, run, snakemake
 from synthetic import TILE, write_slide
 
 import pachi
-from pachi.benchmarking import design
-from pachi.benchmarking import run as benchmarking
 from pachi.errors import InputError
-from pachi.model.description import read_description
-from pachi.model.network import SwinHead
-from pachi.training import features, fit, folds
+from pachi.models.description import read_description
+from pachi.models.network import SwinHead
+from pachi.training import features, fit
+from pachi.training import parallel as folds
+from pachi.training.benchmarks import design
+from pachi.training.benchmarks import run as benchmarking
 from pachi.training.calibrate import fit_temperature, subtype_confidence
 from pachi.training.recipes import RECIPES
 from pachi.training.train import train
@@ -58,7 +59,7 @@ def test_training_is_seeded_and_resumes_from_whatever_survived(
 ):
     patches = synthetic.write_patches(tmp_path / "patches", {"a": "normal", "b": "invasive"}, 4)
     config = {**training, "results": tmp_path, "patches": patches, "mpp": 1.3}
-    first = read_description(train(settings_of(**config))).heads_sha256
+    first = read_description(train(options_of(**config))).heads_sha256
     arrays, heads = (
         sorted(tmp_path.glob("features/*.zarr/*-1")),
         sorted(tmp_path.glob("features/fits*/*")),
@@ -66,10 +67,10 @@ def test_training_is_seeded_and_resumes_from_whatever_survived(
     shutil.rmtree(arrays[0])
     heads[0].unlink()
     kept = {path: path.stat().st_mtime_ns for path in (*arrays[1:], *heads[1:])}
-    assert read_description(train(settings_of(**config), threads=1)).heads_sha256 == first
+    assert read_description(train(options_of(1, **config))).heads_sha256 == first
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     monkeypatch.setattr(features, "open_engine", None)  # Another seed needs no backbone.
-    assert read_description(train(settings_of(**config, seed=1))).heads_sha256 != first
+    assert read_description(train(options_of(**config, seed=1))).heads_sha256 != first
 
 
 def test_retraining_subtypes_keeps_the_category_head(tiny, training, datasets, quick):
@@ -79,7 +80,7 @@ def test_retraining_subtypes_keeps_the_category_head(tiny, training, datasets, q
         "copies": 1,
         "epochs": 1,
     }
-    folder = train(settings_of(**tiny, **config, seed=2, name="subtypes"))
+    folder = train(options_of(**tiny, **config, seed=2, name="subtypes"))
     before, after = (load_file(path / "heads.safetensors") for path in (tiny["model"], folder))
     same = {
         name.split(".")[1]
@@ -92,7 +93,7 @@ def test_retraining_subtypes_keeps_the_category_head(tiny, training, datasets, q
 def test_the_papers_recipe_makes_a_model_for_patches_but_not_slides(training, tmp_path):
     patches = synthetic.write_patches(tmp_path / "patches", {"a": "normal", "b": "invasive"}, 10)
     folder = train(
-        settings_of(**{**training, "epochs": 30}, patches=patches, recipe="paper", name="paper")
+        options_of(**{**training, "epochs": 30}, patches=patches, recipe="paper", name="paper")
     )
     model = pachi.load_model(folder, weights=training["weights"])
     assert (model.description.mpp, model.description.stain["method"]) == (None, "none")
@@ -115,7 +116,7 @@ def test_labelled_slides_and_regions_train_a_model(training, tmp_path):
     (tmp_path / "tumour.geojson").write_text(json.dumps([region]))
     (tmp_path / "sheet.csv").write_text("\n".join(lines))
     folder = train(
-        settings_of(
+        options_of(
             **training, slides=tmp_path / "sheet.csv", severity="normal,tumour", name="drawn"
         )
     )
@@ -133,11 +134,11 @@ def test_bad_data_is_named_and_the_earlier_model_stays(training, tmp_path, tiny)
     patches = synthetic.write_patches(tmp_path / "patches", {"a": "normal", "b": "invasive"}, 3)
     config = {**training, "patches": patches, "mpp": 1.3, "name": "tiny"}
     with pytest.raises(InputError, match="the class b is not in it"):
-        train(settings_of(**config, severity="a,c"))
+        train(options_of(**config, severity="a,c"))
     for name in ("a/x.png", "b/y.png"):
         (patches / name).write_text(name)
     with pytest.raises(InputError, match=r"(?s)x\.png cannot be read.*y\.png cannot be read"):
-        train(settings_of(**config))
+        train(options_of(**config))
     assert "subtype" in read_description(tiny["model"]).tasks
 
 
@@ -184,7 +185,7 @@ def test_no_augmented_copy_of_a_scored_patient_is_ever_trained_on(
     problem = design.BREAKHIS_PROBLEMS[1]
     monkeypatch.setattr(design, "BREAKHIS_PROBLEMS", [replace(problem, protocols=("patient",))])
     benchmarking.run_benchmark(
-        "breakhis", settings_of(**{**training, "results": tmp_path}, breakhis=datasets["breakhis"])
+        "breakhis", options_of(**{**training, "results": tmp_path}, breakhis=datasets["breakhis"])
     )
     patient_of = {
         c.folder: s.patch.patient for _, samples in fits for s in samples for c in s.copies
@@ -205,7 +206,7 @@ def test_cells_without_data_or_weights_say_so(training, datasets, quick, name, t
     backbones = training["backbones"] + (
         "" if name == "breakhis_paper" else ",legacy_xception.tf_in1k"
     )
-    settings = settings_of(**{**training, "backbones": backbones}, breakhis=breakhis)
+    settings = options_of(**{**training, "backbones": backbones}, breakhis=breakhis)
     rows = read_csv(benchmarking.run_benchmark(name, settings) / "metrics.csv")
     assert any(row["value"] for row in rows)
     assert all(

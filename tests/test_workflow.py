@@ -23,7 +23,7 @@ from support import (
 )
 from synthetic import write_slide
 
-from pachi.cohort.lock import hold_lock
+from pachi.pipeline.lock import hold_lock
 from pachi.slides.pyramid import write_pyramid
 
 PACHI = [sys.executable, "-m", "pachi"]

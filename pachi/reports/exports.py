@@ -12,10 +12,11 @@ import shapely
 import zarr
 from PIL import ImageColor
 
-from pachi.files import aside, write_text
-from pachi.model.description import CATEGORY
-from pachi.pixels import TILE_PX, Array, import_tiatoolbox
-from pachi.reports.colours import class_colours
+from pachi._plumbing.colours import class_colours
+from pachi._plumbing.files import atomic_write, write_text
+from pachi._plumbing.pixels import Array, import_tiatoolbox
+from pachi._plumbing.sizes import TILE_PX
+from pachi.models.description import CATEGORY
 from pachi.store.predictions import Predictions
 
 
@@ -92,7 +93,7 @@ def write_ome_zarr(path: Path, store: Predictions) -> None:
         }
         for name in classes
     ]
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         attributes = {"multiscales": [pyramid], "omero": {"version": "0.4", "channels": channels}}
         zarr.create_group(partial, zarr_format=2, attributes=attributes).create_array(
             "0", data=maps, fill_value=np.nan, chunk_key_encoding={"name": "v2", "separator": "/"}
@@ -124,7 +125,7 @@ def write_annotation_store(path: Path, store: Predictions) -> None:
         keys=[str(number) for number in range(len(store))],
     )
     database.commit()
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         database.dump(str(partial))
     database.close()
 
@@ -133,7 +134,7 @@ def write_features(path: Path, store: Predictions) -> None:
     """The layout that CLAM and TRIDENT read."""
     import h5py
 
-    with aside(path) as partial, h5py.File(partial, "w") as file:
+    with atomic_write(path) as partial, h5py.File(partial, "w") as file:
         file["features"] = store["features"]
         file["coords"] = store["coords"]
         file["coords"].attrs.update(

@@ -1,36 +1,25 @@
 """The pictures of a slide: class and exclusion layers, and the heatmap that joins them."""
 
 import math
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from pachi.files import aside
-from pachi.model.description import CATEGORY
-from pachi.pixels import Array, resample
-from pachi.reports.colours import class_colours
-from pachi.reports.summary import Summary, excluded_column
+from pachi._plumbing.colours import class_colours
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.pixels import Array, resample
+from pachi.models.description import CATEGORY
+from pachi.reports.exclusions import EXCLUSION_COLOURS, EXCLUSION_NAMES, excluded_column
+from pachi.reports.summary import Summary
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
 
 PICTURE_PX = 1400
 OPACITY = 0.6
 LEGEND_PX = 330
-EXCLUSION_COLOURS = {
-    Tile.INK: "#000000",
-    Tile.BLUR: "#009E73",
-    Tile.EDGE: "#332288",
-    Tile.FAT: "#E69F00",
-    Tile.UNREADABLE: "#AA0000",
-    Tile.OUTSIDE_ROI: "#777777",
-}
-EXCLUSION_NAMES = {
-    **{cause: cause.name.lower() for cause in EXCLUDED},
-    Tile.EDGE: "bubble or edge",
-    Tile.OUTSIDE_ROI: "outside the region",
-}
 
 
 @dataclass(frozen=True)
@@ -126,5 +115,14 @@ def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Laye
     bar = round(layers.bar_share * picture.width)
     draw.rectangle((10, picture.height + 16, 10 + bar, picture.height + 22), "black")
     draw.text((20 + bar, picture.height + 8), f"{layers.bar_mm:g} mm", "black", font)
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         page.save(partial, "PNG", compress_level=3)
+
+
+def write_no_heatmap(path: Path, summary: Summary) -> None:
+    """A slide that was not read has a picture too, which says why it shows no tissue."""
+    lines = [path.stem[:60], summary.status, "", *textwrap.wrap(summary.reason, 70)]
+    page = Image.new("RGB", (720, 40 + 26 * len(lines)), "white")
+    ImageDraw.Draw(page).text((20, 20), "\n".join(lines), "black", ImageFont.load_default(18))
+    with atomic_write(path) as partial:
+        page.save(partial, "PNG")

@@ -9,8 +9,8 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from pachi.files import write_text
-from pachi.model.description import CATEGORY, Description
+from pachi._plumbing.files import write_text
+from pachi.models.description import CATEGORY, Description
 
 
 def data_uri(image: Image.Image) -> str:

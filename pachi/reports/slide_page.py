@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pachi.cohort.demo import DEMO_FINGERPRINT, DEMO_NOTE
-from pachi.cohort.discover import printable
-from pachi.model.description import CATEGORY, CallRule
-from pachi.pixels import TILE_PX, Array
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.sizes import TILE_PX
+from pachi.models.description import CATEGORY, CallRule
 from pachi.reports.heatmap import Layers, legend
 from pachi.reports.html import write_page
 from pachi.reports.summary import Summary
@@ -56,11 +55,11 @@ def write_slide_page(
     layers: Layers | None,
     rule: CallRule,
     links: dict[str, str],
+    note: str,
 ) -> None:
     attributes, figures, call = store.attributes, summary.figures, summary.call
     distance = figures.get("training_distance")
     record = {
-        "File": printable(Path(attributes["path"]).name),
         "Format": figures["format"],
         "Pixel size": figures["mpp"]
         and f"{figures['mpp']:g} µm, from {_MPP_SOURCES[figures['mpp_source']]}",
@@ -75,7 +74,7 @@ def write_slide_page(
         "slide.html",
         store.model,
         name=attributes["slide"],
-        note=DEMO_NOTE if attributes["fingerprint"] == DEMO_FINGERPRINT else "",
+        note=note,
         summary=summary,
         figures=figures,
         rule=rule,

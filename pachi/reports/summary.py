@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pachi.call import MIN_TILES, Call, among, call_slide, vote_subtype
-from pachi.model.description import CATEGORY, SUBTYPE, CallRule, Description
-from pachi.pixels import Array
+from pachi._plumbing.pixels import Array
+from pachi.aggregate.call import Call, among, call_slide, vote_subtype
+from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description
+from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
 
@@ -26,10 +27,6 @@ class Summary:
     @property
     def category(self) -> str:
         return self.call.category if self.call else ""
-
-
-def excluded_column(cause: Tile) -> str:
-    return f"excluded_{cause.name.lower()}_mm2"
 
 
 def result_columns(model: Description) -> list[str]:
@@ -59,16 +56,6 @@ def _shares(
     }
 
 
-def _without_tiles(store: Predictions, excluded: dict[Tile, float]) -> Summary:
-    causes = ", ".join(f"{area:.2g} mm² {c.name.lower()}" for c, area in excluded.items() if area)
-    spoilt = excluded[Tile.BLUR] + excluded[Tile.EDGE]
-    if spoilt > max(excluded[Tile.INK], excluded[Tile.FAT], MIN_TILES * store.grid.tile_mm2):
-        return Summary("no_call", f"All of the tissue was excluded: {causes}. Scan it again.")
-    return Summary(
-        "no_tissue", f"No usable tissue; excluded: {causes}." if causes else "No tissue found."
-    )
-
-
 def _doubt(call: Call, rule: CallRule, distance: float, unseen_share: float) -> str:
     if distance > rule.max_distance:
         return (
@@ -88,7 +75,7 @@ def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float])
     probabilities = store.probabilities(CATEGORY)
     call = call_slide(store.places, areas, probabilities, classes, rule)
     distance = float(np.median(store["distance"]))
-    unseen = sum(excluded[cause] for cause in (Tile.BLUR, Tile.EDGE, Tile.UNREADABLE))
+    unseen = unseen_mm2(excluded)
     if doubt := _doubt(call, rule, distance, unseen / (unseen + areas.sum())):
         call = replace(call, category="", reason=doubt)
     summary = Summary("ok" if call.category else "no_call", call.reason, call)
@@ -117,10 +104,11 @@ def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float])
 def summarise(store: Predictions, rule: CallRule) -> Summary:
     record, model = store.attributes, store.model
     if store.surveyed:
-        areas = store["tile_coverage"].astype(float) * store.grid.tile_mm2
-        excluded = {cause: float(areas[store["tile_status"] == cause].sum()) for cause in EXCLUDED}
+        excluded = excluded_areas(store)
         summary = (
-            _with_tiles(store, rule, excluded) if len(store) else _without_tiles(store, excluded)
+            _with_tiles(store, rule, excluded)
+            if len(store)
+            else Summary(*without_tiles(store, excluded))
         )
         nothing = {f"area_{name}_mm2": 0 for name in model.tasks[CATEGORY].classes}
         summary.figures = {"tissue_mm2": 0, **nothing, **summary.figures}

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from pachi._plumbing.sizes import PLAUSIBLE_MPP
 from pachi.errors import SlideError
-from pachi.tables import PLAUSIBLE_MPP
 
 MAX_COARSENESS = 1.6  # A slide's pixels may be this much larger than the model's.
 MAX_SIDE_PX = 2_000_000

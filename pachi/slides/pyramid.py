@@ -7,8 +7,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from pachi.files import aside
-from pachi.pixels import Array
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.pixels import Array
 
 
 def write_pyramid(
@@ -22,7 +22,7 @@ def write_pyramid(
     elif mpp:
         x, y = mpp if isinstance(mpp, tuple) else (mpp, mpp)
         options |= {"resolution": (1e4 / x, 1e4 / y), "resolutionunit": "centimeter"}
-    with aside(path) as partial, tifffile.TiffWriter(partial) as tiff:
+    with atomic_write(path) as partial, tifffile.TiffWriter(partial) as tiff:
         tiff.write(pixels, description=description, metadata=None, **options)
         while max(pixels.shape) > 1024:
             pixels = np.asarray(Image.fromarray(pixels).reduce(4))

@@ -5,9 +5,9 @@ from enum import IntEnum
 import numpy as np
 from scipy import ndimage
 
-from pachi.pixels import Array
+from pachi._plumbing.pixels import Array
+from pachi.slides.stain import optical_density
 from pachi.slides.tissue import chroma
-from pachi.stain import optical_density
 
 MIN_STAINED_SHARE = 0.25
 MIN_SHARPNESS = 0.09  # Sharp tissue has 0.15 to 0.4. A blur of about 2 µm brings it here.

@@ -13,8 +13,8 @@ from shapely.affinity import scale, translate
 from shapely.errors import ShapelyError
 from shapely.geometry import shape
 
+from pachi._plumbing.pixels import Array
 from pachi.errors import SlideError
-from pachi.pixels import Array
 from pachi.slides.grid import Grid
 
 MAX_REGION_BYTES = 256 * 2**20

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms
 
+from pachi._plumbing.pixels import Array, resample
+from pachi._plumbing.sizes import TILE_PX
+from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
-from pachi.pixels import TILE_PX, Array, resample
 from pachi.slides.grid import Grid, choose_mpp, make_grid
 from pachi.slides.quality import Tile
-from pachi.slides.source import Source
+from pachi.slides.readers.source import Source
 from pachi.slides.tissue import INK, TISSUE, USUAL_GLASS, check_stain, find_glass, find_tissue
-from pachi.tasks import in_parallel
 
 MASK_PX = 16  # A tile's side in the tissue mask.
 MIN_TISSUE_SHARE = 0.5  # Models learn from tissue, and take much glass for a lumen.

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import DamagedRegion, SlideError
-from pachi.pixels import TILE_PX, Array
 from pachi.slides.quality import Tile, judge
+from pachi.slides.stain import Stain, fit_stain, stain_map
 from pachi.slides.survey import GridReader, Survey
 from pachi.slides.tissue import check_not_immunostain
-from pachi.stain import Stain, fit_stain, stain_map
 
 STAIN_FIT_TILES = 48
 MAX_UNREADABLE_SHARE = 0.05
@@ -62,6 +63,19 @@ class Tiler:
     def used(self) -> Array:
         """For each of ``places``, whether it may vote. Final once all tiles have been read."""
         return np.asarray(self._survey.tiles[tuple(self.places.T)] == Tile.USED)
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """What a tile store holds beside the tiles. Final once all tiles have been read."""
+        return {
+            "places": self.places,
+            "used": self.used,
+            "overview": self._survey.overview,
+            "tissue_mask": self._survey.mask,
+            "tile_status": self._survey.tiles,
+            "tile_coverage": self._survey.coverage,
+            "stain_example": self.example,
+        }
 
 
 def check_damage(survey: Survey) -> None:

@@ -7,9 +7,9 @@ threshold fitted to the histogram would follow dark ink, and drop the faint tiss
 import numpy as np
 from scipy import ndimage
 
+from pachi._plumbing.pixels import Array
 from pachi.errors import NotJudged
-from pachi.pixels import Array
-from pachi.stain import optical_density
+from pachi.slides.stain import optical_density
 
 GLASS, TISSUE, INK = 0, 1, 2
 USUAL_GLASS = np.array([245, 245, 245], np.float32)

@@ -8,9 +8,9 @@ from typing import Any
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.pixels import Array
 from pachi.errors import StoreError
-from pachi.files import aside
-from pachi.pixels import Array
 from pachi.store.layout import STORE_FORMAT_VERSION, data_bytes, is_whole, store_attributes
 
 
@@ -37,7 +37,7 @@ def write_arrays(group: zarr.Group, arrays: Mapping[str, Array]) -> None:
 @contextmanager
 def new_store(path: Path, attributes: Mapping[str, Any]) -> Iterator[zarr.Group]:
     """A group that appears at ``path`` after the block, with ``attributes`` as they are then."""
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         group = zarr.create_group(partial)
         yield group
         seal = {"format_version": STORE_FORMAT_VERSION, "data_bytes": data_bytes(partial)}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pachi.files import read_json
-from pachi.folders import STATE_FOLDER
+from pachi._plumbing.files import read_json
+from pachi.datasets.folders import STATE_FOLDER
 
 STORE_FORMAT_VERSION = 1
 # A slide's files, by kind: the folder and the suffix.
@@ -53,7 +53,12 @@ class Layout:
 
     @property
     def cohort_files(self) -> dict[str, Path]:
-        names = {"cohort": "cohort.csv", "patients": "patients.csv", "page": "index.html"}
+        names = {
+            "cohort": "cohort.csv",
+            "patients": "patients.csv",
+            "foci": "foci.csv",
+            "page": "index.html",
+        }
         return {kind: self.root / name for kind, name in names.items()}
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pachi.model.description import Description, parse_description
-from pachi.pixels import Array
+from pachi._plumbing.pixels import Array
+from pachi.models.description import Description, parse_description
 from pachi.slides.grid import Grid
 from pachi.store.arrays import open_store, read_rows
 

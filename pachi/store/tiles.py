@@ -9,11 +9,12 @@ import google_crc32c
 import numpy as np
 import zarr
 
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.processes import run_ahead
+from pachi._plumbing.sizes import TILE_PX
+from pachi._plumbing.threads import in_parallel
 from pachi.errors import StoreError
-from pachi.pixels import TILE_PX, Array
 from pachi.store.arrays import create_array
-from pachi.tasks import in_parallel
-from pachi.workers import run_ahead
 
 CHUNK_TILES = 64
 MAX_READ_THREADS = 8

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
-from pachi.patches import cut_tiles, mirror_out, tile_shape
-from pachi.pixels import TILE_PX, Array
-from pachi.stain import Stain, default_target, normalise
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.sizes import TILE_PX
+from pachi.datasets.images import cut_tiles, mirror_out, tile_shape
+from pachi.slides.stain import Stain, default_target, normalise
 
 BILINEAR = v2.InterpolationMode.BILINEAR
 UNNORMALISED_SHARE = 0.3  # Stain is fitted per slide, so parts of a slide stay off the target.

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
-from pachi.call import among, call_slide
-from pachi.model.description import CallRule
-from pachi.pixels import Array
+from pachi._plumbing.pixels import Array
+from pachi.aggregate.call import among, call_slide
+from pachi.models.description import CallRule
 
 SUBTYPE_PRECISION, SUBTYPE_LOWER_BOUND, SUBTYPE_MIN_PATIENTS = 0.8, 0.65, 4
 ASSEMBLED_SLIDES = 240

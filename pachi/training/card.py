@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pachi.model.description import CATEGORY, SUBTYPE, Description
-from pachi.settings import Settings
+from pachi.models.description import CATEGORY, SUBTYPE, Description
+from pachi.training.options import TrainingOptions
 
 _DATASETS = {
     "bach": (
@@ -25,18 +25,18 @@ _EVALUATIONS = {
 }
 
 
-def rebuild_command(settings: Settings) -> str:
+def rebuild_command(options: TrainingOptions) -> str:
     """How to train the same model again, without the trainer's paths."""
-    paths = settings.pick("patches", "slides", "bach", "breakhis", "model")
+    paths = options.pick("patches", "slides", "bach", "breakhis", "model")
     chosen: dict[str, Any] = {name: "PATH" for name, path in paths.items() if path}
-    chosen |= settings.pick(
+    chosen |= options.pick(
         "mpp", "severity", "backbones", "stain", "model_mpp", "copies", "epochs", "seed"
     )
-    if settings.recipe != "pachi":
-        chosen["recipe"] = settings.recipe
+    if options.recipe:
+        chosen["recipe"] = options.recipe
     options = [
         f"{name}={','.join(value) if isinstance(value, list) else value}"
-        for name, value in (chosen | {"name": settings.name}).items()
+        for name, value in (chosen | {"name": options.name}).items()
         if value or (name, value) == ("copies", 0)
     ]
     return " ".join(["snakemake --cores 16 train --config", *options])

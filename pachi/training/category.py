@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import softmax
 from torch import nn
 
+from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import refuse
-from pachi.model.description import CATEGORY, CallRule
-from pachi.model.heads import Heads
-from pachi.pixels import TILE_PX
+from pachi.models.description import CATEGORY, CallRule
+from pachi.models.heads import Heads
 from pachi.training.calibrate import fit_call_rule
 from pachi.training.data import Dataset
 from pachi.training.features import Sample

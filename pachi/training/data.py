@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pachi.datasets import BACH_CLASSES, Patch, read_bach, read_breakhis, read_patches
+from pachi._plumbing.sizes import TILE_PX
+from pachi.datasets.images import image_field_um
+from pachi.datasets.labels import match_class
+from pachi.datasets.patches import BACH_CLASSES, Patch, read_bach, read_breakhis, read_patches
 from pachi.errors import InputError, refuse
-from pachi.folders import match_class
-from pachi.patches import image_field_um
-from pachi.pixels import TILE_PX
-from pachi.settings import Settings
+from pachi.training.options import TrainingOptions
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +52,26 @@ def _labelled(source: str, patches: list[Patch], severity: list[str]) -> Dataset
     return Dataset(source, respelt, classes, tiers)
 
 
-def category_dataset(settings: Settings, threads: int | None) -> Dataset | None:
+def category_dataset(options: TrainingOptions, threads: int | None) -> Dataset | None:
     """None where only subtypes are trained, and the category head of ``model`` is kept."""
-    named = [name for name in ("patches", "bach", "slides") if getattr(settings, name)]
+    named = [name for name in ("patches", "bach", "slides") if getattr(options, name)]
     if len(named) > 1:
         raise InputError(f"Train on one of {' and '.join(named)}: each gives the category head.")
-    if settings.patches:
-        patches = read_patches(Path(settings.patches), settings.mpp)
-    elif settings.bach:
-        patches = read_bach(Path(settings.bach))
-    elif settings.slides:
+    if options.patches:
+        patches = read_patches(Path(options.patches), options.mpp)
+    elif options.bach:
+        patches = read_bach(Path(options.bach))
+    elif options.slides:
         from pachi.training.from_slides import cut_patches
 
-        patches = cut_patches(settings, threads)
-    elif not settings.breakhis:
+        patches = cut_patches(options, threads)
+    elif not options.breakhis:
         raise InputError("Nothing to train on. Pass patches=, slides=, bach= or breakhis=.")
-    elif settings.recipe == "paper":  # It has no scale, so it cannot share a category head.
-        patches = read_breakhis(Path(settings.breakhis))
+    elif options.recipe == "paper":  # It has no scale, so it cannot share a category head.
+        patches = read_breakhis(Path(options.breakhis))
     else:
         return None
-    return _labelled(named[0] if named else "breakhis", patches, settings.severity)
+    return _labelled(named[0] if named else "breakhis", patches, options.severity)
 
 
 def fitting_mpp(patches: Sequence[Patch], preferred_mpp: float) -> float | None:

@@ -13,17 +13,18 @@ import numpy as np
 import torch
 import zarr
 
-from pachi.datasets import Patch
+from pachi._plumbing.files import atomic_write, digest, file_digest, read_json
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.processes import forked_map, usable_cores
+from pachi._plumbing.progress import progress
+from pachi.datasets.images import at_scale, cut_tiles, tile_shape
+from pachi.datasets.patches import Patch
 from pachi.errors import SlideError, StoreError, refuse
-from pachi.files import aside, digest, file_digest, read_json
-from pachi.model.engine import Compute, open_engine
-from pachi.model.network import MAP_SIDE
-from pachi.patches import at_scale, cut_tiles, tile_shape
-from pachi.pixels import Array
-from pachi.progress import progress
-from pachi.stain import Stain, normalise
+from pachi.models.engines.choice import open_engine
+from pachi.models.engines.devices import Compute
+from pachi.models.network import MAP_SIDE
+from pachi.slides.stain import Stain, normalise
 from pachi.training.augment import AUGMENTATIONS
-from pachi.workers import forked_map, usable_cores
 
 CACHE_VERSION = 1  # Raise it when a change alters the pixels that reach the backbones.
 CHUNK_FILE = "c.0.0.0.0"
@@ -95,7 +96,7 @@ class Sample:
 
 def _write(folder: Path, maps: Array, grid: tuple[int, int]) -> None:
     maps = np.ascontiguousarray(maps.transpose(0, 2, 3, 1))
-    with aside(folder) as partial:
+    with atomic_write(folder) as partial:
         zarr.create_array(
             partial,
             data=maps,

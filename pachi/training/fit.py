@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pachi.model.network import WIDTH, SwinHead
-from pachi.pixels import Array
+from pachi._plumbing.pixels import Array
+from pachi.evaluation.folds import assign_folds
+from pachi.models.network import WIDTH, SwinHead
 from pachi.training.features import Copy, Sample, read_maps
 from pachi.training.recipes import PAPER_IMAGES, Recipe
-from pachi.training.splits import assign_folds
 
 BATCH = 32
 MIN_STEPS = 120  # So that a small dataset is not left half fitted.

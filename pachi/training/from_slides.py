@@ -5,20 +5,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pachi.cohort.discover import Slide, find_slides
-from pachi.cohort.fingerprint import fingerprint
-from pachi.cohort.work import RESULTS_VERSION
-from pachi.datasets import Patch, same_spelling
+from pachi._plumbing.files import atomic_write, digest, file_digest, read_json, write_json
+from pachi._plumbing.processes import Crash, isolated_map, usable_cores
+from pachi._plumbing.progress import progress
+from pachi.datasets.discovery import Slide, find_slides
+from pachi.datasets.fingerprint import fingerprint
+from pachi.datasets.patches import Patch, same_spelling
 from pachi.errors import DamagedRegion, PachiError, SlideError, refuse
-from pachi.files import aside, digest, file_digest, read_json, write_json
-from pachi.progress import progress
-from pachi.settings import Settings
-from pachi.slides.formats import open_slide
 from pachi.slides.quality import Tile, judge
+from pachi.slides.readers.formats import open_slide
 from pachi.slides.regions import read_regions, tiles_within
 from pachi.slides.survey import GridReader, survey_slide
+from pachi.training.options import TrainingOptions
 from pachi.training.recipes import RECIPES
-from pachi.workers import Crash, isolated_map, usable_cores
 
 MAX_TILES_PER_LABEL = 100  # Of one slide: more patients teach more than more tiles do.
 _LABELS_FILE = "labels.json"
@@ -39,7 +38,7 @@ def _cut(slide: Slide, mpp: float, fallback_mpp: float | None, folder: Path) -> 
     if "" in where:
         raise SlideError("has no label. Fill the sheet's label column, or classify its regions.")
     labels: dict[str, str] = {}
-    with aside(folder) as partial:
+    with atomic_write(folder) as partial:
         partial.mkdir()
         for label, tiles in where.items():
             places = np.random.default_rng(0).permutation(np.argwhere(tiles))
@@ -56,26 +55,24 @@ def _cut(slide: Slide, mpp: float, fallback_mpp: float | None, folder: Path) -> 
         write_json(partial / _LABELS_FILE, labels)
 
 
-def cut_patches(settings: Settings, threads: int | None) -> list[Patch]:
+def cut_patches(options: TrainingOptions, threads: int | None) -> list[Patch]:
     """A slide without a patient counts as a patient of its own."""
-    mpp = settings.model_mpp or RECIPES["pachi"].mpp
+    mpp = options.model_mpp or RECIPES["pachi"].mpp
     assert mpp
-    slides = find_slides(Path(settings.slides or ""))
+    slides = find_slides(Path(options.slides or ""))
 
     def folder_of(slide: Slide) -> Path:
         roi = slide.roi and file_digest(Path(slide.roi))
-        key = digest(
-            RESULTS_VERSION, fingerprint(slide), slide.label, slide.mpp, roi, mpp, settings.mpp
-        )
-        return settings.layout.features / "slide-tiles" / key
+        key = digest(fingerprint(slide), slide.label, slide.mpp, roi, mpp, options.mpp)
+        return options.cache / "slide-tiles" / key
 
     def cut(slide: Slide) -> None:
-        _cut(slide, mpp, settings.mpp, folder_of(slide))
+        _cut(slide, mpp, options.mpp, folder_of(slide))
 
     due = [slide for slide in slides if not folder_of(slide).is_dir()]
     outcomes = isolated_map(cut, progress("Cutting", "slides", due), usable_cores(threads))
     refuse(
-        settings.slides,
+        options.slides,
         [
             f"{slide.name} {'crashed its reader: ' if isinstance(outcome, Crash) else ''}{outcome}"
             for slide, outcome in outcomes

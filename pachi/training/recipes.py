@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pachi.settings import Settings
+from pachi.training.options import TrainingOptions
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ RECIPES = {
 }
 
 
-def recipe_of(settings: Settings, **defaults: object) -> Recipe:
+def recipe_of(options: TrainingOptions, **defaults: object) -> Recipe:
     """The preset, changed by ``defaults`` and then by whatever the user has set."""
-    chosen = settings.pick("stain", "copies", "epochs") | {"mpp": settings.model_mpp}
+    chosen = options.pick("stain", "copies", "epochs") | {"mpp": options.model_mpp}
     changes = defaults | {name: value for name, value in chosen.items() if value is not None}
-    return replace(RECIPES[settings.recipe], **changes)  # type: ignore[arg-type]
+    return replace(RECIPES[options.recipe or "pachi"], **changes)  # type: ignore[arg-type]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pachi.datasets import SUBTYPES, SUBTYPES_OF, read_breakhis
+from pachi.datasets.patches import SUBTYPES, SUBTYPES_OF, read_breakhis
 from pachi.errors import InputError
-from pachi.model.description import CallRule
+from pachi.models.description import CallRule
 from pachi.training.calibrate import image_probabilities, subtype_confidence
 from pachi.training.features import Sample
 from pachi.training.recipes import FEW_COPIES, recipe_of
@@ -42,7 +42,7 @@ def train_subtypes(trainer: Trainer, breakhis: Path) -> Subtypes:
     classes = [name for name in SUBTYPES if any(patch.label == name for patch in patches)]
     if len(classes) < 2:
         raise InputError(f"{breakhis} needs 40X or 100X images of at least two subtypes.")
-    recipe = recipe_of(trainer.settings, copies=FEW_COPIES)
+    recipe = recipe_of(trainer.options, copies=FEW_COPIES)
     recipe = replace(recipe, mpp=trainer.view.mpp, stain=trainer.view.stain.method)
     samples = trainer.features(patches, recipe.copies)
     of_category = {

@@ -12,21 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pachi.datasets import Patch
+from pachi._plumbing.files import digest
+from pachi._plumbing.pixels import Array
+from pachi.datasets.patches import Patch
 from pachi.errors import InputError
-from pachi.files import digest
-from pachi.metrics import with_intervals
-from pachi.model.description import Task
-from pachi.model.engine import Compute
-from pachi.model.network import SwinHead
-from pachi.pixels import Array
-from pachi.settings import Settings
+from pachi.evaluation.folds import assign_folds, group_images
+from pachi.evaluation.metrics import with_intervals
+from pachi.models.description import Task
+from pachi.models.engines.devices import Compute
+from pachi.models.network import SwinHead
 from pachi.training.calibrate import fit_temperature, image_probabilities
 from pachi.training.features import Sample, View, cache_features
 from pachi.training.fit import MapReader, fit_head
-from pachi.training.folds import run_fits, training_device
+from pachi.training.options import TrainingOptions
+from pachi.training.parallel import run_fits, training_device
 from pachi.training.recipes import PAPER_IMAGES, Recipe
-from pachi.training.splits import assign_folds, group_images
 
 FOLDS = 5
 
@@ -98,13 +98,13 @@ def _held_out_logits(
 class Trainer:
     """What the tasks of one model share."""
 
-    settings: Settings
+    options: TrainingOptions
     view: View
     compute: Compute
 
     @property
     def _cache(self) -> Path:
-        return self.settings.layout.features
+        return self.options.cache
 
     def features(self, patches: Sequence[Patch], copies: int | None) -> list[Sample]:
         copies = math.ceil(PAPER_IMAGES / len(patches)) if copies is None else copies
@@ -112,7 +112,7 @@ class Trainer:
 
     def train(self, samples: Sequence[Sample], classes: list[str], recipe: Recipe) -> Trained:
         labels = np.array([classes.index(sample.patch.label) for sample in samples])
-        groups, seed = groups_of(samples), self.settings.seed
+        groups, seed = groups_of(samples), self.options.seed
         folds = _folds(groups, labels, classes, seed)
         used = sorted(set(folds.tolist()) - {-1})[: recipe.members]
         make = partial(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torch import nn
 
-from pachi.datasets import SUBTYPES_OF
+from pachi._plumbing.files import atomic_write, write_json, write_text
+from pachi.datasets.patches import SUBTYPES_OF
 from pachi.errors import InputError
-from pachi.files import aside, write_json, write_text
-from pachi.model.description import (
+from pachi.models.description import (
     CATEGORY,
     DESCRIPTION_FILE,
     SUBTYPE,
@@ -18,16 +18,16 @@ from pachi.model.description import (
     Task,
     read_description,
 )
-from pachi.model.engine import Compute
-from pachi.model.heads import Heads, load_heads, save_heads
-from pachi.model.weights import DEFAULT_BACKBONES, hash_weights
-from pachi.settings import Settings
-from pachi.stain import Stain, default_target
+from pachi.models.engines.devices import Compute
+from pachi.models.heads import Heads, load_heads, save_heads
+from pachi.models.weights import DEFAULT_BACKBONES, hash_weights
+from pachi.slides.stain import Stain, default_target
 from pachi.training.augment import FOR_SLIDES
 from pachi.training.card import model_card, rebuild_command
 from pachi.training.category import most_severe_figures, train_category
 from pachi.training.data import BACH_TIERS, Dataset, category_dataset, fitting_mpp
 from pachi.training.features import View
+from pachi.training.options import TrainingOptions
 from pachi.training.recipes import recipe_of
 from pachi.training.subtypes import check_categories, train_subtypes
 from pachi.training.task import Trained, Trainer
@@ -48,27 +48,27 @@ class _Draft:
     category: Trained | None = None  # None if it is kept from an earlier model.
 
 
-def _with_new_category(settings: Settings, compute: Compute, data: Dataset) -> _Draft:
-    recipe = recipe_of(settings)
-    if recipe.mpp and not settings.model_mpp:
+def _with_new_category(options: TrainingOptions, compute: Compute, data: Dataset) -> _Draft:
+    recipe = recipe_of(options)
+    if recipe.mpp and not options.model_mpp:
         recipe = replace(recipe, mpp=fitting_mpp(data.patches, recipe.mpp))
-    if settings.breakhis and data.source != "breakhis":  # Refused now, and not after the training.
+    if options.breakhis and data.source != "breakhis":  # Refused now, and not after the training.
         if not (data.tiers and recipe.mpp):
             raise InputError(_NO_SLIDE_CALL)
         check_categories(data.classes)
-    backbones = hash_weights(settings.backbones or list(DEFAULT_BACKBONES), compute.weights)
+    backbones = hash_weights(options.backbones or list(DEFAULT_BACKBONES), compute.weights)
     augmentation = FOR_SLIDES if recipe.name == "pachi" else recipe.name
     view = View(backbones, recipe.mpp, default_target(recipe.stain), augmentation)
-    trainer = Trainer(settings, view, compute)
+    trainer = Trainer(options, view, compute)
     category = train_category(trainer, data, recipe)
     task = category.trained.task
-    task.training.update(dataset=data.source, command=rebuild_command(settings))
+    task.training.update(dataset=data.source, command=rebuild_command(options))
     return _Draft(trainer, category.heads, {CATEGORY: task}, category.rule, category.trained)
 
 
-def _with_kept_category(settings: Settings, compute: Compute) -> _Draft:
-    base = read_description(settings.model_folder)
-    if clashes := [name for name in ("backbones", "stain", "model_mpp") if getattr(settings, name)]:
+def _with_kept_category(options: TrainingOptions, compute: Compute) -> _Draft:
+    base = read_description(options.model_folder)
+    if clashes := [name for name in ("backbones", "stain", "model_mpp") if getattr(options, name)]:
         raise InputError(
             f"{clashes[0]}= cannot change while the category head of {base.name} is kept. "
             "Pass bach= too, to train both heads."
@@ -77,9 +77,9 @@ def _with_kept_category(settings: Settings, compute: Compute) -> _Draft:
         raise InputError(_NO_SLIDE_CALL)
     check_categories(base.tasks[CATEGORY].classes)
     trainer = Trainer(
-        settings, View(base.backbones, base.mpp, Stain(**base.stain), FOR_SLIDES), compute
+        options, View(base.backbones, base.mpp, Stain(**base.stain), FOR_SLIDES), compute
     )
-    heads = load_heads(settings.model_folder)
+    heads = load_heads(options.model_folder)
     return _Draft(trainer, heads, {CATEGORY: base.tasks[CATEGORY]}, base.call)
 
 
@@ -87,7 +87,7 @@ def _add_subtypes(draft: _Draft, breakhis: Path) -> None:
     assert draft.rule
     subtypes = train_subtypes(draft.trainer, breakhis)
     task = draft.tasks[SUBTYPE] = subtypes.trained.task
-    task.training.update(dataset="breakhis", command=rebuild_command(draft.trainer.settings))
+    task.training.update(dataset="breakhis", command=rebuild_command(draft.trainer.options))
     draft.heads.tasks[SUBTYPE] = nn.ModuleList(subtypes.trained.heads)
     draft.rule = subtypes.added_to(draft.rule)
     if draft.category and draft.rule.tiers == BACH_TIERS:
@@ -100,7 +100,7 @@ def _add_subtypes(draft: _Draft, breakhis: Path) -> None:
 
 def _save(draft: _Draft, folder: Path) -> None:
     view = draft.trainer.view
-    with aside(folder) as partial:
+    with atomic_write(folder) as partial:
         partial.mkdir()
         description = Description(
             name=folder.name,
@@ -116,16 +116,16 @@ def _save(draft: _Draft, folder: Path) -> None:
         write_text(partial / "README.md", model_card(description))
 
 
-def train(settings: Settings, threads: int | None = None) -> Path:
+def train(options: TrainingOptions) -> Path:
     """Train a model and return its folder. An earlier model of that name lasts until it is done."""
-    compute = Compute.of(settings, threads)
-    if data := category_dataset(settings, threads):
-        draft = _with_new_category(settings, compute, data)
+    compute = options.compute
+    if data := category_dataset(options, compute.threads):
+        draft = _with_new_category(options, compute, data)
     else:
-        draft = _with_kept_category(settings, compute)
-    if settings.breakhis and not (data and data.source == "breakhis"):
-        _add_subtypes(draft, Path(settings.breakhis))
-    folder = Path(settings.results) / "models" / settings.name
+        draft = _with_kept_category(options, compute)
+    if options.breakhis and not (data and data.source == "breakhis"):
+        _add_subtypes(draft, Path(options.breakhis))
+    folder = Path(options.results) / "models" / options.name
     _save(draft, folder)
     log.info("Trained. Use it with model=%s, and read its README.md first.", folder)
     return folder

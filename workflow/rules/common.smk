@@ -2,9 +2,9 @@ import runpy
 
 runpy.run_path(str(workflow.current_basedir.join("../scripts/job.py")))
 
-from pachi.director import Director
-from pachi.errands import BENCHMARKS
-from pachi.settings import PROJECT
+from pachi.pipeline.director import Director
+from pachi.training.inputs import BENCHMARKS
+from pachi.config import PROJECT
 
 
 configfile: str(PROJECT / "config/config.yaml")

@@ -101,6 +101,7 @@ rule cohort:
             caption="../report/patients.rst",
             category="Cohort",
         ),
+        foci=f"{RESULTS}/foci.csv",
         page=f"{RESULTS}/index.html",
     log:
         f"{RESULTS}/logs/cohort.log",

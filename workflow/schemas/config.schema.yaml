@@ -20,6 +20,7 @@ properties:
   min_confidence: *share
   min_area_mm2: {type: [number, "null"], minimum: 0, default: null}
   min_fraction: *share
+  focus_confidence: *share
 
   exports: {<<: *names, items: {enum: [ome-zarr, tiatoolbox, features]}}
   keep_tiles: *flag
@@ -35,12 +36,31 @@ properties:
 
   bach: *path
   breakhis: *path
+  sources:
+    type: array
+    default: []
+    maxItems: 100
+    items:
+      type: object
+      additionalProperties: false
+      required: [kind, path]
+      properties:
+        kind: {enum: [patches, slides, bach, breakhis]}
+        path: {type: [string, array], minLength: 1, minItems: 1, items: {type: string, minLength: 1}}
+        name: {type: string, minLength: 1}
+        weight: {type: number, exclusiveMinimum: 0, maximum: 1000000}
+        label: {type: string, minLength: 1}
+        mpp: *mpp
+        terms: {type: string}
+  data: *path
+  labels: *names
   name: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$", default: custom}
   severity: *names
-  recipe: {enum: [pachi, paper], default: pachi}
+  recipe: {enum: [finetune, pachi, paper, null], default: null}
   backbones: *names
   stain: {enum: [macenko, reinhard, vahadane, none, null], default: null}
   model_mpp: *mpp
   copies: {type: [integer, "null"], minimum: 0, maximum: 1000, default: null}
   epochs: {type: [integer, "null"], minimum: 1, maximum: 10000, default: null}
+  steps: {type: [integer, "null"], minimum: 1, maximum: 10000000, default: null}
   seed: {type: integer, minimum: 0, maximum: 1000000000, default: 0}

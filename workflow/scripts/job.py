@@ -14,6 +14,6 @@ if "pachi" not in sys.modules:
     spec.loader.exec_module(sys.modules["pachi"])
 
 if __name__ == "__main__":
-    from pachi.jobs import main
+    from pachi.pipeline.jobs.main import main
 
     sys.exit(main())

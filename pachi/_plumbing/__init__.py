@@ -1,0 +1,1 @@
+"""Shared plumbing: atomic files, child processes, progress and pixels."""

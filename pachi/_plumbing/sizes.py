@@ -1,0 +1,5 @@
+"""Sizes that every stage agrees on."""
+
+TILE_PX = 224
+TILE_BYTES = 3 * TILE_PX**2
+PLAUSIBLE_MPP = (0.02, 50.0)  # Of a pixel size that a user types.

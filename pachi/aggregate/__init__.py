@@ -1,0 +1,1 @@
+"""From tiles to images, slides and patients."""

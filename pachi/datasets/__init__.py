@@ -1,0 +1,1 @@
+"""What users bring: sheets, folders of slides, and patch datasets."""

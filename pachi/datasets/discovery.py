@@ -1,0 +1,192 @@
+"""Which slides a path stands for: one slide, a folder of them, or a sheet."""
+
+import hashlib
+import logging
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pachi.datasets.folders import walk
+from pachi.datasets.sheets import SHEET_SUFFIXES, read_sheet
+from pachi.errors import InputError, refuse
+
+log = logging.getLogger(__name__)
+
+SLIDE_SUFFIXES = (
+    *(".svs", ".tif", ".tiff", ".btf", ".tf8", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".bif"),
+    *(".svslide", ".czi", ".avs", ".qptiff", ".jp2"),
+)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+MAX_SLIDES = 200_000
+MAX_ID_LENGTH = 200
+_SAFE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_SIDE_PICTURE = re.compile(r"(^|[\W_])(label|macro|thumb|thumbnail|preview)$", re.IGNORECASE)
+_SERIES_TAG = 0x0020000E
+
+
+@dataclass(frozen=True)
+class Slide:
+    name: str
+    path: str
+    parts: list[str] = field(default_factory=list)  # Its other files or folders.
+    patient: str = ""
+    label: str = ""
+    mpp: float | None = None
+    roi: str | None = None
+    extra: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return slide_id(self.name)
+
+
+def slide_id(name: str) -> str:
+    """A name that is safe in a file name, a command and a link."""
+    if _SAFE_ID.fullmatch(name) and len(name) <= MAX_ID_LENGTH:
+        return name
+    letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    slug = re.sub(r"[^A-Za-z0-9]+", "-", letters)[:60].strip("-") or "slide"
+    return f"{slug}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def printable(file_name: str) -> str:
+    """A file name as text, even if its bytes are not UTF-8."""
+    return os.fsencode(file_name).decode(errors="replace")
+
+
+def _name_of(path: Path) -> str:
+    return printable(re.sub(r"(?<=.)\.ome$", "", path.stem, flags=re.IGNORECASE))
+
+
+def _is_zarr(folder: Path) -> bool:
+    return folder.suffix.lower() == ".zarr"
+
+
+def _series_of(path: Path) -> str:
+    from pydicom.errors import InvalidDicomError
+    from pydicom.filereader import read_partial
+
+    try:
+        with path.open("rb") as file:
+            header = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_TAG)
+        return str(header.SeriesInstanceUID)
+    except (OSError, EOFError, ValueError, AttributeError, InvalidDicomError):
+        return path.name  # A slide of its own, which will fail with its own reason.
+
+
+def _dicom_series(folder: Path, names: list[str]) -> list[list[Path]]:
+    series = defaultdict(list)
+    for name in names:
+        if name.lower().endswith(".dcm") and not name.startswith("."):
+            series[_series_of(folder / name)].append(folder / name)
+    return list(series.values())
+
+
+def _slide_at(path: Path) -> Slide:
+    """The slide that a file starts, with the files that belong to it."""
+    parts: list[Path] = []
+    if path.suffix.lower() == ".mrxs":
+        parts = [path.with_suffix("")]
+    elif path.suffix.lower() in (".vms", ".vmu"):
+        parts = sorted(p for p in path.parent.iterdir() if p.name.startswith(path.stem))
+    elif path.suffix.lower() == ".dcm":
+        series = _dicom_series(path.parent, sorted(os.listdir(path.parent)))
+        parts = next((files for files in series if path in files), [])
+    return Slide(_name_of(path), str(path), [str(part) for part in parts if part != path])
+
+
+def _is_side_picture(stem: str, slide_stems: set[str]) -> bool:
+    """Scanners leave a thumbnail or a label beside a slide, and a label may name the patient."""
+    beginnings = (stem[: match.start()] for match in re.finditer(r"[\W_]|$", stem))
+    return bool(_SIDE_PICTURE.search(stem)) or any(start in slide_stems for start in beginnings)
+
+
+def _slides_among(folder: Path, folders: list[str], names: list[str]) -> list[Slide]:
+    """The slides that lie directly in a folder, given the names of its subfolders and files."""
+    files = [folder / name for name in names]
+    paths = [
+        path
+        for path in files
+        if path.suffix.lower() in SLIDE_SUFFIXES and not _SIDE_PICTURE.search(path.stem)
+    ]
+    paths += [folder / name for name in folders if _is_zarr(folder / name)]
+    stems = {_name_of(path) for path in paths}
+    paths += [
+        path
+        for path in files
+        if path.suffix.lower() in PICTURE_SUFFIXES and not _is_side_picture(path.stem, stems)
+    ]
+    for path in set(files) - set(paths):
+        if path.suffix.lower() in SLIDE_SUFFIXES + PICTURE_SUFFIXES:
+            log.info("%s is taken for a label or thumbnail. A sheet can name it.", path)
+    slides = list(map(_slide_at, paths))
+    series = _dicom_series(folder, names)
+    for first, *others in series:
+        # DICOM files are named by number, and their folder by the slide.
+        name = printable(folder.name) if len(series) == 1 and not paths else _name_of(first)
+        slides.append(Slide(name, str(first), list(map(str, others))))
+    return slides
+
+
+def _slides_in(root: Path, subfolders: bool = True) -> Iterator[Slide]:
+    if not root.is_dir() or _is_zarr(root):
+        yield _slide_at(root)
+        return
+    for folder, folders, names in walk(root):
+        slides = _slides_among(folder, folders, names)
+        owned = {part for slide in slides for part in (slide.path, *slide.parts)}
+        folders[:] = [name for name in folders if subfolders and str(folder / name) not in owned]
+        yield from slides
+
+
+def _sheet_slides(sheet: Path, problems: list[str]) -> Iterator[Slide]:
+    for row in read_sheet(sheet, problems):
+        path, roi, mpp = row.file("path", problems), row.file("roi", problems), row.mpp(problems)
+        if not path:
+            continue
+        try:
+            # A row is one slide, so a slip such as "/" must not search the whole disk.
+            found = list(_slides_in(path, subfolders=False))
+        except InputError as error:
+            problems.append(row.problem(str(error)))
+            continue
+        if len(found) != 1:
+            what = f"the folder {row['path']!r} holds {len(found)} slides. Name the slide's file."
+            problems.append(row.problem(what))
+            continue
+        yield Slide(
+            row["slide"] or found[0].name,
+            found[0].path,
+            found[0].parts,
+            row["patient"],
+            row["label"],
+            mpp,
+            str(roi) if roi else None,
+            row.other_cells,
+        )
+
+
+def find_slides(source: Path) -> list[Slide]:
+    """Raises InputError, listing every problem, before any work is done."""
+    problems: list[str] = []
+    is_sheet = source.suffix.lower() in SHEET_SUFFIXES and not source.is_dir()
+    if source.suffix.lower() in (".xls", ".ods", ".numbers"):
+        raise InputError(f"{source} is in a format that is not read. Save it as xlsx or CSV.")
+    slides: dict[str, Slide] = {}
+    for slide in _sheet_slides(source, problems) if is_sheet else _slides_in(source):
+        if (first := slides.setdefault(slide.id, slide)) is not slide:
+            problems.append(
+                f"two slides are named {slide.name!r}: {first.path} and {slide.path}. Rename one, "
+                "or tell them apart in a sheet's slide column."
+            )
+        if len(slides) > MAX_SLIDES:
+            raise InputError(f"{source} has more than {MAX_SLIDES:,} slides. Split the cohort.")
+    refuse(source, problems)
+    if not slides:
+        suffixes = " ".join((*SLIDE_SUFFIXES, ".dcm", ".zarr", *PICTURE_SUFFIXES))
+        raise InputError(f"{source} holds no slides ({suffixes}).")
+    return list(slides.values()) if is_sheet else sorted(slides.values(), key=lambda s: s.name)

@@ -1,0 +1,91 @@
+"""Classification metrics, with intervals from resampling patients."""
+
+import numpy as np
+
+from pachi._plumbing.pixels import Array
+
+CALIBRATION_BINS = 10
+RESAMPLES = 1000
+METRICS = (
+    *("accuracy", "accuracy_one_vs_rest", "balanced_accuracy", "sensitivity", "specificity"),
+    *("precision", "f1", "auc", "calibration_error"),
+)
+
+
+def confusion_matrix(
+    truth: Array, predicted: Array, size: int, weights: Array | None = None
+) -> Array:
+    """Rows are true classes, and columns predicted ones."""
+    return np.bincount(truth * size + predicted, weights, size * size).reshape(size, size)
+
+
+def ranked_counts(positive: Array, score: Array, weights: Array) -> tuple[Array, Array]:
+    """True and false positives at each distinct threshold, from the highest down."""
+    order = np.argsort(-score, kind="stable")
+    last = np.append(np.diff(score[order]) != 0, True)
+    found, false = (np.cumsum((weights * side)[order])[last] for side in (positive, ~positive))
+    return np.append(0, found), np.append(0, false)
+
+
+def _auc(positive: Array, score: Array, weights: Array) -> float:
+    found, false = ranked_counts(positive, score, weights)
+    return float(np.trapezoid(found / found[-1], false / false[-1])) if false[-1] else np.nan
+
+
+def scores(
+    truth: Array, probabilities: Array, predicted: Array | None = None, weights: Array | None = None
+) -> dict[str, float]:
+    """Means over the classes that occur in ``truth``, each taken against the rest.
+
+    ``predicted`` defaults to the most probable class. One past the last class stands for no call,
+    which counts as a miss. With two classes, the second is the positive one.
+    """
+    classes = probabilities.shape[1]
+    weights = np.ones(len(truth)) if weights is None else weights
+    top = probabilities.argmax(axis=1)
+    matrix = confusion_matrix(truth, top if predicted is None else predicted, classes + 1, weights)
+    present, total = np.flatnonzero(matrix.sum(axis=1)), weights.sum()
+    right, actual, called = (v[present] for v in (matrix.diagonal(), matrix.sum(1), matrix.sum(0)))
+    rightly_not = total - actual - called + right
+    with np.errstate(invalid="ignore"):
+        per_class = {
+            "sensitivity": right / actual,
+            "specificity": rightly_not / (total - actual),
+            "precision": np.nan_to_num(right / called),
+            "f1": 2 * right / (actual + called),
+        }
+    if classes == len(present) == 2:
+        per_class = {name: values[1:] for name, values in per_class.items()}
+        per_class["specificity"] = (right / actual)[:1]
+    confidence = probabilities.max(axis=1)
+    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    gaps = np.bincount(bins, weights * ((top == truth) - confidence))
+    return {
+        "accuracy": float(right.sum() / total),
+        "accuracy_one_vs_rest": float((right + rightly_not).mean() / total),
+        "balanced_accuracy": float((right / actual).mean()),
+        **{name: float(values.mean()) for name, values in per_class.items()},
+        "auc": float(np.mean([_auc(truth == n, probabilities[:, n], weights) for n in present])),
+        "calibration_error": float(np.abs(gaps).sum() / total),
+    }
+
+
+def with_intervals(
+    truth: Array, probabilities: Array, groups: Array, predicted: Array | None = None
+) -> dict[str, tuple[float, float, float]]:
+    """Each metric with its 95% interval, from drawing whole groups with replacement."""
+    names, member_of = np.unique(groups, return_inverse=True)
+    rng = np.random.default_rng(0)
+    values = scores(truth, probabilities, predicted)
+    draws = []
+    for _ in range(RESAMPLES if len(truth) < 5000 else RESAMPLES // 5):
+        weights = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
+        draws.append(scores(truth, probabilities, predicted, weights[member_of].astype(float)))
+    result = {}
+    for name, value in values.items():
+        finite = [draw[name] for draw in draws if np.isfinite(draw[name])]
+        low, high = (
+            np.percentile(finite, [2.5, 97.5]) if finite and len(names) > 1 else [np.nan] * 2
+        )
+        result[name] = value, float(low), float(high)
+    return result

@@ -1,0 +1,50 @@
+"""A confusion matrix with ROC and precision-recall curves, in one picture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pachi._plumbing.colours import PALETTE
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.pixels import Array
+from pachi.evaluation.metrics import confusion_matrix, ranked_counts
+
+
+def draw_performance(
+    path: Path,
+    title: str,
+    classes: Sequence[str],
+    truth: Array,
+    probabilities: Array,
+    predicted: Array | None = None,
+) -> None:
+    """In ``predicted``, one past the last class stands for no call."""
+    names = [name.replace("$", r"\$") for name in classes]  # Or they would be read as formulas.
+    columns = names if predicted is None else [*names, "no call"]
+    predicted = probabilities.argmax(axis=1) if predicted is None else predicted
+    counts = confusion_matrix(truth, predicted, len(columns))[: len(names)]
+    figure = Figure((14, 4.8), layout="constrained")
+    figure.suptitle(title)
+    matrix, roc, recall = figure.subplots(1, 3)
+    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+    matrix.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for (row, column), count in np.ndenumerate(counts):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        matrix.text(column, row, count, ha="center", va="center", color=colour)
+    matrix.set_xticks(range(len(columns)), columns, rotation=35, ha="right")
+    matrix.set_yticks(range(len(names)), names)
+    matrix.set(xlabel="Called", ylabel="True")
+    for number in np.unique(truth) if len(set(truth)) > 1 else ():
+        found, false = ranked_counts(truth == number, probabilities[:, number], np.ones(len(truth)))
+        style = {"color": PALETTE[number % len(PALETTE)], "label": names[number]}
+        roc.plot(false / false[-1], found / found[-1], **style)
+        recall.step(found[1:] / found[-1], found[1:] / (found + false)[1:], **style)
+    roc.plot([0, 1], [0, 1], ":", color="grey", label="chance")
+    roc.set(title="ROC", xlabel="1 - specificity", ylabel="Sensitivity")
+    recall.set(title="Precision and recall", xlabel="Recall", ylabel="Precision")
+    recall.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
+    roc.legend(loc="lower right", fontsize="small")
+    with atomic_write(path) as partial:
+        figure.savefig(partial, format="png", dpi=80)

@@ -1,0 +1,126 @@
+"""model.json: all that a trained model knows about itself, so that no setting can disagree."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pachi._plumbing.files import digest
+from pachi.errors import InputError
+
+FORMAT_VERSION = 1
+SHIPPED_MODELS = ("default", "paper")
+DEFAULT_MODEL = Path(__file__).parent / "default"
+DESCRIPTION_FILE = "model.json"
+HEADS_FILE = "heads.safetensors"
+THRESHOLDS = ("min_confidence", "min_area_mm2", "min_fraction", "focus_confidence")
+CATEGORY, SUBTYPE = "category", "subtype"
+
+
+@dataclass(frozen=True)
+class Task:
+    """One output of the model: the mean logits of ``members`` heads, over ``temperature``."""
+
+    classes: list[str]
+    members: int
+    temperature: float
+    attention_heads: int = 8
+    # How it was trained, and how it did on patients that it was not trained on.
+    training: dict[str, Any] = field(default_factory=dict)
+    held_out: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CallRule:
+    """How tiles make a slide call; see ``pachi.call``."""
+
+    # Category classes from the background up to the most severe. A tier's classes are detected
+    # together, and told apart afterwards.
+    tiers: list[list[str]]
+    # For each tier above the background, the probability that makes a tile confident.
+    confidence: list[float]
+    min_area_mm2: float
+    min_fraction: float
+    certain_area_mm2: float
+    max_distance: float  # From the training data; a slide further away gets no call.
+    # The subtypes that fit a category, and the probability from which one is named, if any.
+    subtypes: dict[str, list[str]] = field(default_factory=dict)
+    subtype_confidence: dict[str, float | None] = field(default_factory=dict)
+    focus_confidence: float = 0.5  # The probability of the last tier that makes a tile suspicious.
+
+    def overridden(self, thresholds: Mapping[str, float | None]) -> "CallRule":
+        """With those of the user's THRESHOLDS that are set."""
+        changes: dict[str, Any] = {name: v for name, v in thresholds.items() if v is not None}
+        if "min_confidence" in changes:
+            changes["confidence"] = [changes.pop("min_confidence")] * len(self.confidence)
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    backbones: dict[str, str]  # Name to SHA-256 of the weights, in the order of their channels.
+    channels: int
+    heads_sha256: str
+    mpp: float | None  # None for a model that squeezes whole images, and so cannot read slides.
+    stain: dict[str, Any]
+    tasks: dict[str, Task]
+    call: CallRule | None
+
+    @property
+    def classes(self) -> list[str]:
+        """Every task's classes, in the order of the probability columns."""
+        return [name for task in self.tasks.values() for name in task.classes]
+
+    def columns(self, task: str) -> slice:
+        start = self.classes.index(self.tasks[task].classes[0])
+        return slice(start, start + len(self.tasks[task].classes))
+
+    @property
+    def features_key(self) -> str:
+        """Changes when the feature maps of a slide would."""
+        return digest(list(self.backbones.items()), self.mpp, self.stain)
+
+    @property
+    def hash(self) -> str:
+        """Changes when the probabilities of a tile would."""
+        tasks = [(task.classes, task.temperature) for task in self.tasks.values()]
+        return digest(self.features_key, self.heads_sha256, tasks)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def parse_description(fields: dict[str, Any], source: object) -> Description:
+    fields = dict(fields)
+    version = fields.pop("format_version", None)
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{source} has model format {version}, and this release of pachi reads format "
+            f"{FORMAT_VERSION}. Upgrade pachi."
+        )
+    try:
+        fields["tasks"] = {name: Task(**task) for name, task in fields["tasks"].items()}
+        fields["call"] = fields["call"] and CallRule(**fields["call"])
+        return Description(**fields)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{source} is not a pachi model description: {error}") from error
+
+
+def model_folder(model: str | None) -> Path:
+    """The folder of a shipped model's name, or of a path."""
+    return (
+        DEFAULT_MODEL.with_name(model) if model in SHIPPED_MODELS else Path(model or DEFAULT_MODEL)
+    )
+
+
+def read_description(folder: Path) -> Description:
+    path = folder / DESCRIPTION_FILE
+    try:
+        return parse_description(json.loads(path.read_bytes()), path)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{folder} is not a trained model ({error}). Name the folder that `train` made, "
+            "such as results/models/custom."
+        ) from error

@@ -1,0 +1,1 @@
+"""Running a network on a CPU or a GPU."""

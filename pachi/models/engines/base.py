@@ -1,0 +1,54 @@
+"""What every engine does."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Arrays by name, each with a row per tile:
+#   maps           C x 7 x 7 float16, if asked for
+#   features       C, the maps' mean
+# and, if the engine has heads:
+#   probabilities  one for each class of each task
+#   evidence       category classes x 4 x 4, where in the tile each class's logit comes from
+#   distance       from the training data, in mean absolute deviations
+Scores = dict[str, NDArray[Any]]
+HEAD_OUTPUTS = ("probabilities", "evidence", "distance")
+
+
+class Engine(Protocol):
+    name: str
+
+    def run(self, batches: Iterable[NDArray[Any]], maps: bool = False) -> Iterator[Scores]:
+        """Score each batch, in order: uint8 N x 224 x 224 x 3 tiles, or float16 feature maps."""
+
+
+def join(parts: Sequence[Scores]) -> Scores:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def in_batches(
+    score: Callable[[Iterator[NDArray[Any]]], Iterator[Scores]], batches: Iterable[NDArray[Any]]
+) -> Iterator[Scores]:
+    """Let ``score`` cut the stream of rows as suits it, and give them back in ``batches``' sizes.
+
+    Work then flows across the ends of batches and slides, where cores would otherwise idle.
+    """
+    sizes: deque[int] = deque()
+
+    def counted() -> Iterator[NDArray[Any]]:
+        for batch in batches:
+            sizes.append(len(batch))
+            yield batch
+
+    held: list[Scores] = []
+    rows = 0
+    for scores in score(counted()):
+        held.append(scores)
+        rows += len(scores["features"])
+        while sizes and sizes[0] <= rows:
+            size, joined = sizes.popleft(), join(held)
+            yield {name: value[:size] for name, value in joined.items()}
+            held, rows = [{name: value[size:] for name, value in joined.items()}], rows - size

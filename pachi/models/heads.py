@@ -1,0 +1,74 @@
+"""A trained model's heads as one module, from feature maps to calibrated probabilities."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from pachi._plumbing.files import file_digest
+from pachi.errors import InputError
+from pachi.models.description import HEADS_FILE, Task, read_description
+from pachi.models.network import SwinHead
+
+
+class Heads(nn.Module):
+    # The pooled features of the training tiles, from which a tile's distance is measured.
+    training_mean: Tensor
+    training_std: Tensor
+
+    def __init__(self, channels: int, tasks: Mapping[str, Task]) -> None:
+        super().__init__()
+        self.temperatures = [task.temperature for task in tasks.values()]
+        self.tasks = nn.ModuleDict(
+            {
+                name: nn.ModuleList(
+                    SwinHead(channels, len(task.classes), task.attention_heads)
+                    for _ in range(task.members)
+                )
+                for name, task in tasks.items()
+            }
+        )
+        self.register_buffer("training_mean", torch.zeros(channels))
+        self.register_buffer("training_std", torch.ones(channels))
+        self.eval()
+
+    def forward(self, maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The fields of ``Scores``: probabilities, the first task's evidence, and distance."""
+        probabilities, evidence = [], []
+        for members, temperature in zip(self.tasks.values(), self.temperatures, strict=True):
+            assert isinstance(members, nn.ModuleList)
+            explained = [head.explain(maps) for head in members if isinstance(head, SwinHead)]
+            logits, shares = (
+                torch.stack(part).mean(dim=0) for part in zip(*explained, strict=True)
+            )
+            probabilities.append((logits / temperature).softmax(dim=1))
+            evidence.append(shares - shares.mean(dim=1, keepdim=True))
+        return torch.cat(probabilities, dim=1), evidence[0], self.distance(maps)
+
+    def distance(self, maps: Tensor) -> Tensor:
+        return ((maps.mean(dim=(2, 3)) - self.training_mean) / self.training_std).abs().mean(dim=1)
+
+
+def save_heads(heads: Heads, folder: Path) -> str:
+    """Write the weights, and return their SHA-256."""
+    path = folder / HEADS_FILE
+    # The embeddings are four fifths of the size, so they are stored in half precision.
+    state = {
+        name: (value.half() if name.endswith("embed.weight") else value).contiguous()
+        for name, value in heads.state_dict().items()
+    }
+    save_file(state, path)
+    path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+    return file_digest(path)
+
+
+def load_heads(folder: Path) -> Heads:
+    description = read_description(folder)
+    path = folder / HEADS_FILE
+    if not path.is_file() or file_digest(path) != description.heads_sha256:
+        raise InputError(f"{path} is missing or is not the file that model.json describes.")
+    heads = Heads(description.channels, description.tasks)
+    heads.load_state_dict(load_file(path))
+    return heads

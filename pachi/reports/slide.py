@@ -1,0 +1,53 @@
+"""Every file of a slide that follows from its store."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pachi._plumbing.csv_files import write_csv
+from pachi.models.description import CallRule
+from pachi.reports.exports import EXPORTERS, write_qupath
+from pachi.reports.heatmap import draw_layers, write_heatmap, write_no_heatmap
+from pachi.reports.slide_page import write_slide_page
+from pachi.reports.summary import summarise
+from pachi.store.predictions import Predictions
+
+REPORT_COLUMNS = [
+    *("slide", "task", "class", "probability", "tiles", "area_mm2", "fraction", "called"),
+    *("status", "reason"),
+]
+
+
+def write_slide_files(
+    name: str, store: Predictions, rule: CallRule, paths: Mapping[str, Path], note: str = ""
+) -> tuple[list[str], dict[str, Any]]:
+    """Write every report, and the exports in ``paths`` if the slide has tiles.
+
+    Returns the kinds written, and the slide's result as JSON values, for the cohort's tables.
+    """
+    summary = summarise(store, rule)
+    about = {"slide": name, "status": summary.status, "reason": summary.reason}
+    rows = [
+        {**about, "task": task, "class": label, "called": False, **summary.classes.get(label, {})}
+        for task in store.model.tasks
+        for label in store.model.tasks[task].classes
+    ]
+    write_csv(paths["report"], rows, REPORT_COLUMNS)
+    table = store.table()
+    tiles = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+    write_csv(paths["tiles"], tiles, list(table))
+    write_qupath(paths["qupath"], store)
+    written = ["report", "tiles", "qupath", "heatmap"]
+    layers = draw_layers(store, summary) if store.surveyed else None
+    if layers:
+        write_heatmap(paths["heatmap"], store, summary, layers)
+    else:
+        write_no_heatmap(paths["heatmap"], summary)
+    for kind in [kind for kind in EXPORTERS if kind in paths] if len(store) else ():
+        EXPORTERS[kind](paths[kind], store)
+        written.append(kind)
+    links = {kind: os.path.relpath(paths[kind], paths["page"].parent) for kind in written}
+    write_slide_page(paths["page"], store, summary, layers, rule, links, note)
+    probabilities = summary.call.probabilities.tolist() if summary.call else None
+    return [*written, "page"], {"row": summary.figures, "probabilities": probabilities, "foci": []}

@@ -1,0 +1,63 @@
+"""Slides that are one image: JP2 through tiatoolbox, and plain pictures through Pillow."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pachi._plumbing.pixels import from_array, import_tiatoolbox, on_glass
+from pachi.errors import DamagedRegion, NotJudged, SlideError
+from pachi.slides.readers.source import Rect, Source, shrinking
+
+MAX_PLAIN_PIXELS = 1_000_000_000  # They cannot be read in part, and take 4 bytes each.
+
+
+def open_jp2(path: Path) -> Source:
+    base: Any = import_tiatoolbox("wsicore.wsireader", "Reading JP2").JP2WSIReader
+
+    class Unguessing(base):
+        """tiatoolbox would make up a pixel size from the objective's power."""
+
+        def _estimate_mpp_objective_power(self, objective_power: Any, mpp: Any) -> Any:
+            return objective_power, mpp
+
+    reader, lock = Unguessing(path), threading.Lock()
+    sizes = [(int(width), int(height)) for width, height in reader.info.level_dimensions]
+
+    def read(level: int, rect: Rect) -> Image.Image:
+        try:
+            with lock:
+                bounds = tuple(edge << level for edge in rect)
+                return from_array(np.asarray(reader.read_bounds(bounds, level, "level")))
+        except (OSError, RuntimeError) as error:
+            raise DamagedRegion(str(error)) from error
+
+    mpp = reader.info.mpp
+    pixel = None if mpp is None else (float(mpp[0]), float(mpp[1]))
+    return Source("jp2", sizes, shrinking(read, sizes), mpp=pixel)
+
+
+def open_plain(path: Path) -> Source:
+    """A picture's dpi describes a print, so it is never taken for a pixel size."""
+    usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        image = Image.open(path)
+        if image.width * image.height > MAX_PLAIN_PIXELS:
+            raise SlideError(
+                f"is a plain image of {image.width:,} x {image.height:,} pixels, and the limit is "
+                f"{MAX_PLAIN_PIXELS:,}. Save it as a tiled TIFF."
+            )
+        image.load()
+    finally:
+        Image.MAX_IMAGE_PIXELS = usual
+    if Image.getmodebase(image.mode) == "L":
+        raise NotJudged("is not a colour scan: it is grey, as a label mask is.")
+    sizes = [image.size]
+    return Source(
+        f"plain {image.format}",
+        sizes,
+        shrinking(lambda _, rect: on_glass(image.crop(rect)), sizes),
+        icc_profile=image.info.get("icc_profile"),
+    )

@@ -1,1 +1,0 @@
-"""The way of a batch of slides through the workflow: tile, classify, report."""

@@ -1,0 +1,83 @@
+"""A results folder as pandas and dask objects."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import dask.array
+import pandas as pd
+
+from pachi.datasets.discovery import slide_id
+from pachi.errors import InputError
+from pachi.store.layout import Layout
+from pachi.store.predictions import Predictions
+
+
+def _read_table(path: Path) -> pd.DataFrame:
+    """Only our own figures become numbers: a slide named 007 or NA keeps its name."""
+    table = pd.read_csv(path, dtype=str, keep_default_na=False)
+    figures = (
+        r"confidence|subtype_probability|mpp|tiles|slides(_called)?|training_distance"
+        r"|(tissue|area_.*|excluded_.*)_mm2"
+    )
+    for column in table:
+        if re.fullmatch(figures, column):
+            table[column] = pd.to_numeric(table[column], errors="coerce")
+        else:
+            table[column] = table[column].str.replace(r"^'(?=\s*[=+\-@])", "", regex=True)
+    return table
+
+
+class SlideResult:
+    def __init__(self, store: Path) -> None:
+        self._store = Predictions(store)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """The versions, settings, model, fingerprint, grid and stain fit behind the result."""
+        return self._store.attributes
+
+    @property
+    def tiles(self) -> pd.DataFrame:
+        """As tiles/<id>.csv, in level-0 pixels."""
+        return pd.DataFrame(self._store.table())
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """Every array of the store, as a lazy dask array."""
+        return {
+            name: dask.array.from_zarr(array) for name, array in sorted(self._store.group.arrays())
+        }
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self._layout = Layout(folder)
+
+    def _table(self, kind: str) -> pd.DataFrame:
+        if not (path := self._layout.cohort_files[kind]).is_file():
+            raise InputError(
+                f"{path} is not written yet. `pachi status` says where the run stands."
+            )
+        return _read_table(path)
+
+    @property
+    def cohort(self) -> pd.DataFrame:
+        return self._table("cohort")
+
+    @property
+    def patients(self) -> pd.DataFrame:
+        return self._table("patients")
+
+    def slide(self, name: str) -> SlideResult:
+        """By its name or its id."""
+        if not (store := self._layout.of("store", slide_id(name))).is_dir():
+            raise InputError(f"{self._layout.root} has no result for a slide named {name!r}.")
+        return SlideResult(store)
+
+
+def open_results(folder: str | os.PathLike[str] = "results") -> Results:
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder} is not a results folder: it does not exist.")
+    return Results(Path(folder))

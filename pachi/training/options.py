@@ -1,0 +1,47 @@
+"""What a training run or a benchmark is asked to do. Light enough for the Snakefile."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pachi.models.description import model_folder
+from pachi.models.engines.devices import Compute
+from pachi.store.layout import Layout
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    """Every field but ``compute`` is the setting of the same name. Paths are absolute."""
+
+    compute: Compute
+    results: str
+    patches: str | None
+    slides: str | None
+    bach: str | None
+    breakhis: str | None
+    sources: list[dict[str, Any]]
+    data: str | None
+    mpp: float | None
+    labels: list[str]
+    model: str | None
+    name: str
+    severity: list[str]
+    recipe: str | None
+    backbones: list[str]
+    stain: str | None
+    model_mpp: float | None
+    copies: int | None
+    epochs: int | None
+    steps: int | None
+    seed: int
+
+    @property
+    def cache(self) -> Path:
+        return Layout(Path(self.results)).features
+
+    @property
+    def model_folder(self) -> Path:
+        return model_folder(self.model)
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name in names}

@@ -1,0 +1,49 @@
+"""Running many independent fits: on every core, and each only once, even across a kill."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.processes import forked_map, usable_cores
+from pachi._plumbing.progress import progress
+from pachi.models.engines.devices import Compute, claim_device
+
+Fit = TypeVar("Fit")
+
+FIT_VERSION = 1  # Raise it when a change alters what a fit gives.
+
+
+@contextmanager
+def training_device(compute: Compute) -> Iterator[tuple[str, int]]:
+    """The device, and how many fits run at once."""
+    with claim_device(compute.on_gpu) as device:
+        yield device, usable_cores(compute.threads) if device == "cpu" else 1
+
+
+def run_fits(
+    fits: Sequence[tuple[str, Fit]],
+    run: Callable[[Fit], dict[str, Tensor]],
+    cache: Path,
+    workers: int,
+) -> Sequence[dict[str, Tensor]]:
+    """The tensors that each fit gives. Its key must change whenever they would."""
+    by_key = dict(fits)
+    paths = {key: cache / f"fits-{FIT_VERSION}" / f"{key}.safetensors" for key in by_key}
+
+    def run_and_save(key: str) -> None:
+        torch.set_num_threads(1)  # Also keeps the result the same on any number of cores.
+        tensors = {name: value.cpu().contiguous() for name, value in run(by_key[key]).items()}
+        with atomic_write(paths[key]) as partial:
+            save_file(tensors, partial)
+
+    if missing := [key for key in by_key if not paths[key].exists()]:
+        done = forked_map(run_and_save, missing, min(workers, len(missing)))
+        for _ in progress("Fitting", "heads", done, len(missing)):
+            pass
+    return [load_file(paths[key]) for key, _ in fits]
