@@ -5,8 +5,11 @@ import pytest
 from PIL import Image
 from support import DATA, needs_data, run
 
+from pachi.slides.glass import find_lighting
+from pachi.slides.ink import find_ink
 from pachi.slides.pyramid import write_pyramid
-from pachi.slides.tissue import INK, TISSUE, check_stain, find_glass, find_tissue
+from pachi.slides.stain_checks import check_stain
+from pachi.slides.tissue import INK, TISSUE, find_tissue
 from pachi.store.predictions import Predictions
 
 pytestmark = needs_data
@@ -14,6 +17,12 @@ pytestmark = needs_data
 
 def picture(name):
     return np.asarray(Image.open(DATA / "artefacts" / f"{name}.png").convert("RGB"))
+
+
+def mask_of(rgb):
+    glass = find_lighting(rgb, 1, 1).white
+    check_stain(rgb, glass)
+    return np.where(find_ink(rgb, glass), INK, find_tissue(rgb, glass) * TISSUE)
 
 
 def plainly_stained(rgb):
@@ -25,8 +34,7 @@ def plainly_stained(rgb):
 @pytest.mark.parametrize("name", ["pen_green", "pen_red"])
 def test_pen_is_excluded_and_the_tissue_beside_it_is_kept(name):
     rgb, pen = picture(name), picture(f"{name}_mask")[..., 0] > 0
-    check_stain(rgb, find_glass(rgb))
-    mask = find_tissue(rgb, find_glass(rgb))
+    mask = mask_of(rgb)
     excluded, lost = (mask[pen] == INK).mean(), (mask[plainly_stained(rgb) & ~pen] != TISSUE).mean()
     print(f"{name}: {excluded:.1%} of pen excluded, {lost:.1%} of tissue lost")
     assert excluded >= 0.9
@@ -35,8 +43,7 @@ def test_pen_is_excluded_and_the_tissue_beside_it_is_kept(name):
 
 def test_the_faint_slide_keeps_its_tissue():
     rgb = picture("21-rgb")
-    check_stain(rgb, find_glass(rgb))
-    assert (find_tissue(rgb, find_glass(rgb))[plainly_stained(rgb)] == TISSUE).mean() > 0.98
+    assert (mask_of(rgb)[plainly_stained(rgb)] == TISSUE).mean() > 0.98
 
 
 @pytest.mark.parametrize("mpp", [0.5, 1.3, 2])

@@ -71,7 +71,7 @@ EXPECTED = {
     "truncated": ("failed", "is truncated"),
     "empty": ("failed", "0 bytes"),
     "lonely": ("failed", "needs its folder"),
-    "bad_region": ("failed", "bad.geojson, that cannot be read"),
+    "bad_region": ("failed", "that cannot be read"),
     "region_elsewhere": ("failed", "covers no tile"),
 }
 
@@ -240,7 +240,9 @@ def test_excluded_area_is_reported_by_cause(results):
     }
     for name, cause in (cases | {f"{colour}_ink": "ink" for colour in INKS}).items():
         assert float(rows[name][f"excluded_{cause}_mm2"]) > 0, name
-    assert {rows[f"{colour}_ink"]["tiles"] for colour in INKS} == {"12"}
+    assert {rows[f"{colour}_ink"]["tiles"] for colour in INKS} == {
+        "15"
+    }  # The stroke is painted out.
     assert [rows[name]["tiles"] for name in ("region", "faint", "bad_overview")] == [
         "12",
         "8",

@@ -14,13 +14,13 @@ def test_the_grid_just_covers_the_slide_in_square_microns(x, y, width, height, m
         grid = make_grid((x, y, x + width, y + height), (mpp_x, mpp_y), 1.3, 224)
     except SlideError:
         tiles = (width * mpp_x / 290 + 1) * (height * mpp_y / 290 + 1)
-        assert max(mpp_x, mpp_y) > 2.08 or tiles > MAX_GRID_TILES
+        assert max(mpp_x, mpp_y) > 1.9 * 1.3 or tiles > MAX_GRID_TILES
         return
     left, top, right, bottom = grid.box(grid.rows - 1, grid.columns - 1)
     assert grid.box(0, 0)[:2] == (x, y)
     assert left < x + width <= right
     assert top < y + height <= bottom
-    assert (grid.step_x * mpp_x, grid.step_y * mpp_y) == pytest.approx((291.2, 291.2), rel=0.004)
+    assert (grid.step_x * mpp_x, grid.step_y * mpp_y) == pytest.approx((291.2, 291.2), rel=0.005)
 
 
 def test_a_slide_past_the_limits_is_refused():

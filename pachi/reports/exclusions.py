@@ -1,9 +1,14 @@
 """The tissue that was not classified: its causes, areas, names and colours."""
 
+import numpy as np
+
 from pachi.aggregate.call import MIN_TILES
+from pachi.slides.overview import by_tile
 from pachi.slides.quality import EXCLUDED, Tile
+from pachi.slides.tissue import INK
 from pachi.store.predictions import Predictions
 
+DUST_MM2 = 0.003  # A clean, empty slide has this much that looks stained.
 EXCLUSION_COLOURS = {
     Tile.INK: "#000000",
     Tile.BLUR: "#009E73",
@@ -11,11 +16,15 @@ EXCLUSION_COLOURS = {
     Tile.FAT: "#E69F00",
     Tile.UNREADABLE: "#AA0000",
     Tile.OUTSIDE_ROI: "#777777",
+    Tile.SLIVER: "#BBBBBB",
+    Tile.PALE: "#44AA99",
 }
 EXCLUSION_NAMES = {
     **{cause: cause.name.lower() for cause in EXCLUDED},
     Tile.EDGE: "bubble or edge",
     Tile.OUTSIDE_ROI: "outside the region",
+    Tile.SLIVER: "slivers",
+    Tile.PALE: "too pale",
 }
 
 
@@ -25,19 +34,28 @@ def excluded_column(cause: Tile) -> str:
 
 def excluded_areas(store: Predictions) -> dict[Tile, float]:
     """In mm², by cause."""
-    areas = store["tile_coverage"].astype(float) * store.grid.tile_mm2
-    return {cause: float(areas[store["tile_status"] == cause].sum()) for cause in EXCLUDED}
+    status, areas = store["tile_status"], store["tile_coverage"].astype(float)
+    shares = {cause: areas[status == cause].sum() for cause in EXCLUDED}
+    # Ink is painted out of the tiles that it only crosses.
+    crossed = ~np.isin(status, (Tile.GLASS, Tile.INK, Tile.UNREADABLE, Tile.OUTSIDE_ROI))
+    shares[Tile.INK] += by_tile(store["tissue_mask"] == INK).mean(axis=(2, 3))[crossed].sum()
+    return {cause: float(share * store.grid.tile_mm2) for cause, share in shares.items()}
 
 
 def unseen_mm2(excluded: dict[Tile, float]) -> float:
     """The excluded tissue that could hide a lesion."""
-    return sum(excluded[cause] for cause in (Tile.BLUR, Tile.EDGE, Tile.UNREADABLE))
+    return sum(excluded[cause] for cause in (Tile.BLUR, Tile.EDGE, Tile.UNREADABLE, Tile.PALE))
 
 
 def without_tiles(store: Predictions, excluded: dict[Tile, float]) -> tuple[str, str]:
     """The status and reason of a slide that was read, and gave no tile to classify."""
     causes = ", ".join(f"{area:.2g} mm² {c.name.lower()}" for c, area in excluded.items() if area)
     spoilt = excluded[Tile.BLUR] + excluded[Tile.EDGE]
-    if spoilt > max(excluded[Tile.INK], excluded[Tile.FAT], MIN_TILES * store.grid.tile_mm2):
+    otherwise = max(excluded[Tile.INK], excluded[Tile.FAT])
+    if spoilt > max(otherwise, MIN_TILES * store.grid.tile_mm2):
         return "no_call", f"All of the tissue was excluded: {causes}. Scan it again."
+    if excluded[Tile.PALE] > max(otherwise, store.grid.tile_mm2):
+        return "no_call", f"The tissue is too pale to classify: {causes}. Stain it again."
+    if excluded[Tile.SLIVER] > max(otherwise, spoilt, DUST_MM2):
+        return "no_call", f"Too little tissue: only specks, too small to classify ({causes})."
     return "no_tissue", f"No usable tissue; excluded: {causes}." if causes else "No tissue found."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pachi._plumbing.sizes import PLAUSIBLE_MPP
 from pachi.errors import SlideError
 
-MAX_COARSENESS = 1.6  # A slide's pixels may be this much larger than the model's.
+MAX_COARSENESS = 1.9  # A slide's pixels may be this much larger than the model's.
 MAX_SIDE_PX = 2_000_000
 MAX_GRID_TILES = 500_000  # About 20 x 20 cm at the default model's scale.
 

@@ -6,12 +6,11 @@ import numpy as np
 from scipy import ndimage
 
 from pachi._plumbing.pixels import Array
-from pachi.slides.stain import optical_density
-from pachi.slides.tissue import chroma
+from pachi.slides.stain import chroma, optical_density
+from pachi.slides.tissue import LEAST_TISSUE_SHARE, MIN_TISSUE_SHARE
 
-MIN_STAINED_SHARE = 0.25
-MIN_SHARPNESS = 0.09  # Sharp tissue has 0.15 to 0.4. A blur of about 2 µm brings it here.
-NOISE_GREY_LEVELS = 1.0
+MIN_DENSITY = 0.08  # Of green, in the darkest parts of a tile: 20 grey levels.
+MIN_SHARPNESS = 0.08  # Sharp tissue has 0.13 to 0.5. A blur of about 2 µm brings it here.
 
 
 class Tile(IntEnum):
@@ -25,18 +24,33 @@ class Tile(IntEnum):
     FAT = 5
     UNREADABLE = 6
     OUTSIDE_ROI = 7
+    SLIVER = 8  # Too little of the tile is tissue.
+    PALE = 9
 
 
 EXCLUDED = [tile for tile in Tile if tile > Tile.USED]
 
 
-def sharpness(green: Array) -> float:
-    """Fine detail as a share of coarser detail, so that contrast does not matter."""
-    lines = np.concatenate([green[::8], green[:, ::8].T], dtype=np.int16)
-    middle = 2 * lines[:, 4:-4]
-    fine = np.abs(lines[:, 3:-5] + lines[:, 5:-3] - middle).sum(dtype=np.int32)
-    coarse = np.abs(lines[:, :-8] + lines[:, 8:] - middle).sum(dtype=np.int32)
-    return float(fine - NOISE_GREY_LEVELS * middle.size) / max(int(coarse), 1)
+def is_sharp(rgb: Array, glass: Array) -> bool:
+    """By fine detail as a share of coarser detail, so that contrast does not matter."""
+    lines = np.concatenate([rgb[::8, :, 1], rgb[:, ::8, 1].T], dtype=np.int16)
+    # Glass has no detail to lose, and would dilute that of a tile at the tissue's edge.
+    depth = int(glass[1] - lines.min())
+    dark = lines < int(glass[1] - 2 - 0.1 * depth)
+    counted, inner = dark[:, 4:-4], dark[:, 4:-4] & dark[:, :-8] & dark[:, 8:]
+    if 4 * np.count_nonzero(inner) > np.count_nonzero(counted):
+        counted = inner  # The border of the scan, or of painted-out ink, is sharp on any slide.
+    count, middle = np.count_nonzero(counted), 2 * lines[:, 4:-4]
+    fine, coarse = (
+        np.abs(sides - middle) * counted
+        for sides in (lines[:, 3:-5] + lines[:, 5:-3], lines[:, :-8] + lines[:, 8:])
+    )
+    if 6 * np.count_nonzero(coarse > max(4, depth // 25)) <= count:
+        return False  # Featureless, as ink on glass is.
+    detail, contrast = (int(each.sum(dtype=np.int32)) / count for each in (fine, coarse))
+    # In grey levels. Compression adds less to what is pale or plain.
+    noise = max(0.4, min(1, depth / 170, contrast / 15))
+    return bool(detail - noise > MIN_SHARPNESS * contrast)
 
 
 def _has_edge(rgb: Array) -> bool:
@@ -51,6 +65,13 @@ def _has_edge(rgb: Array) -> bool:
     return any(span.stop - span.start > 0.4 * len(line) for piece in pieces for span in piece)
 
 
+def _is_solid(stained: Array) -> bool:
+    """Whether a little tissue is a crumb or an edge, and not the thin walls of fat cells."""
+    pairs = stained[1:] & stained[:-1]
+    inner = np.count_nonzero(pairs[:, 1:] & pairs[:, :-1])
+    return bool(inner >= max(0.25 * LEAST_TISSUE_SHARE * stained.size, 0.25 * stained.sum()))
+
+
 def judge(rgb: Array, glass: Array) -> Tile:
     """Whether a tile that lies on tissue is fit to classify."""
     if _has_edge(rgb):
@@ -58,8 +79,11 @@ def judge(rgb: Array, glass: Array) -> Tile:
     density = optical_density(rgb[3::7, 3::7], glass)
     green = density[..., 1]
     # Against the tile's own darkest parts, so that faint tissue is not taken for fat.
-    darkest = np.partition(green, -20, axis=None)[-20]
-    stained = chroma(density) > np.clip(0.1 * darkest, 0.015, 0.06)
-    if np.count_nonzero(stained | (green > 0.6)) < MIN_STAINED_SHARE * green.size:
+    darkest = np.partition(green, -10, axis=None)[-10]
+    stained = (chroma(density) > min(0.06, max(0.008, 0.1 * darkest))) & (green > 0.08 * darkest)
+    stained |= green > 0.6
+    if np.count_nonzero(stained) < MIN_TISSUE_SHARE * green.size and not _is_solid(stained):
         return Tile.FAT
-    return Tile.BLUR if sharpness(rgb[..., 1]) < MIN_SHARPNESS else Tile.USED
+    if darkest >= MIN_DENSITY and is_sharp(rgb, glass):
+        return Tile.USED
+    return Tile.PALE if darkest < 2 * MIN_DENSITY else Tile.BLUR

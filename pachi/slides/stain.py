@@ -51,6 +51,11 @@ def optical_density(rgb: Array, glass: Array) -> Array:
     return np.asarray(np.log((glass + 1) / (rgb.astype(np.float32) + 1)), np.float32)
 
 
+def chroma(density: Array) -> Array:
+    """Both dyes absorb green more than red or blue. Shadow, dirt and mounting medium do not."""
+    return np.asarray(density[..., 1] - np.minimum(density[..., 0], density[..., 2]))
+
+
 def brightest(pixels: Array) -> Array:
     """The mean colour of the brightest 1% of N x 3 pixels: glass, seen through lumens and gaps."""
     lightness = pixels.sum(axis=1, dtype=np.float32)

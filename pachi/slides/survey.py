@@ -1,6 +1,7 @@
 """A first look at a slide: its grid, an overview, which tiles to read, and its stain."""
 
 import io
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,20 +12,21 @@ from pachi._plumbing.pixels import Array, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
+from pachi.slides.glass import USUAL_GLASS, Lighting, balanced, find_lighting
 from pachi.slides.grid import Grid, choose_mpp, make_grid
+from pachi.slides.ink import find_ink, ink_in_tile, may_be_ink, painted_out
+from pachi.slides.overview import MASK_PX, by_tile
 from pachi.slides.quality import Tile
 from pachi.slides.readers.source import Source
-from pachi.slides.tissue import INK, TISSUE, USUAL_GLASS, check_stain, find_glass, find_tissue
+from pachi.slides.stain_checks import check_stain
+from pachi.slides.tissue import INK, MIN_TISSUE_SHARE, TISSUE, enough_tissue, find_tissue
 
-MASK_PX = 16  # A tile's side in the tissue mask.
-MIN_TISSUE_SHARE = 0.5  # Models learn from tissue, and take much glass for a lumen.
-MAX_INK_SHARE = 0.15  # Above what a speck of blood or of dense nuclei covers.
 OVERVIEW_PX = 700  # A small slide's overview is finer than its mask, to be worth looking at.
 BLOCK_SOURCE_PX = 2048  # How much of a level one read for the overview may span.
 
 
 class GridReader:
-    """A slide as a grid of tiles, in sRGB."""
+    """A slide as a grid of tiles, in sRGB. Once surveyed, its light is even and its pen is gone."""
 
     def __init__(
         self, source: Source, model_mpp: float, sheet_mpp: float | None, fallback_mpp: float | None
@@ -32,6 +34,8 @@ class GridReader:
         mpp, self.mpp_source = choose_mpp(source.mpp, sheet_mpp, fallback_mpp)
         self.source = source
         self.grid = make_grid(source.extent, mpp, model_mpp, TILE_PX)
+        self.lighting: Lighting | None = None
+        self.ink: Array | None = None  # MASK_PX pixels a tile.
         self._to_srgb = None
         if source.icc_profile:
             try:
@@ -47,7 +51,20 @@ class GridReader:
         """A block of tiles, ``px`` pixels a tile."""
         box = self.grid.box(row, column, rows, columns)
         rgb = self.source.sample(box, (columns * px, rows * px))
-        return np.asarray(self._to_srgb.apply(Image.fromarray(rgb))) if self._to_srgb else rgb
+        if self._to_srgb:
+            rgb = np.asarray(self._to_srgb.apply(Image.fromarray(rgb)))
+        if self.lighting and self.lighting.gains is not None:
+            rgb = balanced(rgb, self.lighting.gains[row:, column:][:rows, :columns])
+        if self.ink is not None:
+            ink = self.ink[row * MASK_PX :, column * MASK_PX :]
+            if (ink := ink[: rows * MASK_PX, : columns * MASK_PX]).any():
+                rgb = painted_out(rgb, ink, self.light)
+        return rgb
+
+    @property
+    def light(self) -> Array:
+        """The colour of glass in what is read."""
+        return self.lighting.white if self.lighting else USUAL_GLASS
 
 
 @dataclass
@@ -56,7 +73,7 @@ class Survey:
     overview: Array  # RGB, a whole number of pixels a tile.
     mask: Array  # GLASS, TISSUE or INK; MASK_PX pixels a tile.
     tiles: Array  # A ``Tile`` for each row and column.
-    coverage: Array  # The share of each tile that is tissue, or ink where that is what it holds.
+    coverage: Array  # The share of each tile that is tissue, and ink as well in a tile of ink.
     glass: Array | None
 
     @property
@@ -98,32 +115,65 @@ def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
     return overview, unreadable
 
 
+def _settled_ink(reader: GridReader, coarse: Array, stained: Array, threads: int) -> Array:
+    """The mask of ink, after a close look at each tile that may hold some."""
+    ink = find_ink(coarse, reader.light)
+    doubtful = np.asarray(by_tile(ink | may_be_ink(coarse, reader.light)).any(axis=(2, 3)))
+
+    def look(row: int) -> None:
+        for column in np.flatnonzero(doubtful[row]).tolist():
+            with suppress(DamagedRegion):
+                cells = by_tile(ink)[row, column], by_tile(stained)[row, column]
+                cells[0][:] = ink_in_tile(reader.read(row, column), reader.light, *cells)
+
+    in_parallel(look, np.flatnonzero(doubtful.any(axis=1)).tolist(), threads)
+    return ink
+
+
+def _choose_tiles(mask: Array, unreadable: Array, within: Array) -> tuple[Array, Array]:
+    """Each tile's status and coverage. No tile with any tissue counts as glass."""
+    tissue, ink = (
+        by_tile(mask == kind).mean(axis=(2, 3), dtype=np.float32) for kind in (TISSUE, INK)
+    )
+    # What looks like a little tissue beside a stroke is mostly the stroke's faint rim.
+    inked = within & (ink > tissue) & (tissue < MIN_TISSUE_SHARE)
+    rules = [
+        (within & unreadable, Tile.UNREADABLE),
+        (inked, Tile.INK),
+        (tissue == 0, Tile.GLASS),
+        (~within, Tile.OUTSIDE_ROI),
+        (enough_tissue(tissue * (within & ~inked)), Tile.USED),
+    ]
+    tiles = np.select([r[0] for r in rules], [r[1] for r in rules], Tile.SLIVER).astype(np.uint8)
+    return tiles, np.select([unreadable, inked], [np.float32(1), tissue + ink], tissue)
+
+
 def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
     """Raises NotJudged for a slide that is not H&E."""
     grid = reader.grid
-    within = None
+    within = np.ones((grid.rows, grid.columns), bool)
     if roi:
         from pachi.slides.regions import read_regions, tiles_within
 
         within = tiles_within(list(read_regions(roi, (grid.x, grid.y)).values()), grid)
         if not within.any():
             raise SlideError(
-                f"has a region file, {roi.name}, that covers no tile: its regions are off the "
-                "slide or too small. Check that it belongs to this slide."
+                "has a region file that covers no tile: its regions are off the slide or too "
+                "small. Check that it belongs to this slide."
             )
+    reader.lighting = reader.ink = None
     overview, unreadable = _read_overview(reader, threads)
     coarse = overview
     if (factor := len(overview) // grid.rows // MASK_PX) > 1:
         coarse = np.asarray(Image.fromarray(overview).reduce(factor))
-    glass = find_glass(coarse)
-    check_stain(coarse, USUAL_GLASS if glass is None else glass)
-    mask = find_tissue(coarse, USUAL_GLASS if glass is None else glass)
-    by_tile = mask.reshape(grid.rows, MASK_PX, grid.columns, MASK_PX)
-    tissue, ink = ((by_tile == kind).mean(axis=(1, 3), dtype=np.float32) for kind in (TISSUE, INK))
-    tiles = np.where(tissue >= MIN_TISSUE_SHARE, Tile.USED, Tile.GLASS).astype(np.uint8)
-    tiles[ink > MAX_INK_SHARE] = Tile.INK
-    tiles[unreadable] = Tile.UNREADABLE
-    if within is not None:
-        tiles[~within] = np.where(tiles[~within] == Tile.USED, Tile.OUTSIDE_ROI, Tile.GLASS)
-    coverage = np.select([unreadable, tiles == Tile.INK], [np.float32(1), tissue + ink], tissue)
-    return Survey(grid, overview, mask, tiles, coverage, glass)
+    lighting = reader.lighting = find_lighting(coarse, grid.rows, grid.columns)
+    if lighting and lighting.gains is not None:
+        coarse = balanced(coarse, lighting.gains)
+        overview = balanced(overview, lighting.gains) if factor > 1 else coarse
+    check_stain(coarse, reader.light)
+    stained = find_tissue(coarse, reader.light)
+    ink = _settled_ink(reader, coarse, stained, threads)
+    reader.ink = ink if ink.any() else None
+    mask = np.where(ink, np.uint8(INK), stained * np.uint8(TISSUE))
+    tiles, coverage = _choose_tiles(mask, unreadable, within)
+    return Survey(grid, overview, mask, tiles, coverage, lighting.white if lighting else None)

@@ -7,8 +7,8 @@ from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.quality import Tile, judge
 from pachi.slides.stain import Stain, fit_stain, stain_map
+from pachi.slides.stain_checks import check_not_immunostain
 from pachi.slides.survey import GridReader, Survey
-from pachi.slides.tissue import check_not_immunostain
 
 STAIN_FIT_TILES = 48
 MAX_UNREADABLE_SHARE = 0.05

@@ -1,0 +1,39 @@
+"""Working on a slide's overview in bounded memory."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pachi._plumbing.pixels import Array
+
+MASK_PX = 16  # A tile's side in the tissue mask.
+_SAMPLE_PIXELS = 100_000
+_STRIP_ROWS, _STRIP_OVERLAP = 256, 8
+
+
+def sample_pixels(overview: Array) -> Array:
+    """N x 3 pixels from all over the overview."""
+    step = max(1, round((overview[..., 0].size / _SAMPLE_PIXELS) ** 0.5))
+    return overview[::step, ::step].reshape(-1, 3).astype(np.int16)
+
+
+def in_strips(find: Callable[[Array], Array], overview: Array) -> Array:
+    """The mask that ``find`` gives, which may look up to 8 pixels away."""
+    found = np.empty(overview.shape[:2], bool)
+    for top in range(0, len(overview), _STRIP_ROWS):
+        start = max(0, top - _STRIP_OVERLAP)
+        strip = find(overview[start : top + _STRIP_ROWS + _STRIP_OVERLAP])
+        found[top : top + _STRIP_ROWS] = strip[top - start :][:_STRIP_ROWS]
+    return found
+
+
+def in_squares(reduce: np.ufunc, pixels: Array, side: int) -> Array:
+    """The least or the most of each whole square of pixels."""
+    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    strips = reduce.reduce(pixels[: rows * side, : columns * side].reshape(rows, side, -1), axis=1)
+    return np.asarray(reduce.reduce(strips.reshape(rows, columns, side, -1), axis=2))
+
+
+def by_tile(mask: Array) -> Array:
+    """A view of a mask as rows x columns x MASK_PX x MASK_PX."""
+    return mask.reshape(len(mask) // MASK_PX, MASK_PX, -1, MASK_PX).swapaxes(1, 2)
