@@ -73,7 +73,18 @@ def test_a_download_resumes_and_unpacks_only_wanted_files(serve, tmp_path, pack)
 def test_a_wrong_checksum_leaves_nothing(serve, tmp_path):
     with pytest.raises(JobError, match="has md5"):
         download.download(serve(_zip("a.tif"), "0" * 32)[0], tmp_path / "bach")
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] in ([], ["lock"])
+    assert not (tmp_path / "bach").exists()
+
+
+def test_the_users_own_archive_and_copy_are_left_alone(serve, tmp_path):
+    (tmp_path / "data.bin").write_text("mine")
+    archives, starts = serve(_zip("a.tif"))
+    download.download(archives, tmp_path / "bach")
+    (tmp_path / "bach/a.tif").write_text("edited")
+    download.download(archives, tmp_path / "bach")
+    assert starts.count(0) == 1
+    assert [(tmp_path / n).read_text() for n in ("data.bin", "bach/a.tif")] == ["mine", "edited"]
 
 
 @pytest.mark.parametrize("pack", [_zip, _tar])

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, read_csv
 
+from pachi._plumbing.csv_files import write_csv
 from pachi.config import Settings, load_settings, schema
 from pachi.datasets import sheets as tables
 from pachi.datasets.discovery import find_slides, slide_id
@@ -107,7 +108,7 @@ def test_any_name_survives_from_sheet_to_table(folder, name, separator):
         )
     (slide,) = find_slides(folder / "any.csv")
     assert slide.name == name
-    tables.write_csv(folder / "out.csv", [{"slide": name}])
+    write_csv(folder / "out.csv", [{"slide": name}])
     (cell,) = (row["slide"] for row in read_csv(folder / "out.csv"))
     assert cell in (name, f"'{name}")
     assert cell[0] not in "=+-@" or re.fullmatch(r"[-+][\d.,eE+-]+", cell)
@@ -162,6 +163,35 @@ def test_a_folder_yields_each_slide_once_and_no_side_file(tmp_path):
     slides = {slide.name: slide for slide in find_slides(tmp_path)}
     assert list(slides) == ["a", "b", "m", "one0", "plain", "two0", "z"]
     assert slides["one0"].parts == [str(tmp_path / "mixed/one1.dcm")]
+
+
+def test_whatever_looks_like_a_slide_is_found_or_logged(tmp_path, caplog):
+    found = ["case2_macro.svs", "c.vsi", "d.isyntax", "used/e.svs", "used/more/f.ndpi"]
+    logged = ["g_label.tif", ".h.svs", "i.svs.gz", "j.svs.part", "used/heatmaps", ".old"]
+    for name in (*found, *logged[:4], "used/heatmaps/e.png", ".old/k.svs", "used/.pachi/x"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert {slide.path for slide in find_slides(tmp_path)} == {str(tmp_path / n) for n in found}
+    skipped = {message.partition(": ")[0] for message in caplog.messages}
+    assert skipped == {f"Skipped {tmp_path / name}" for name in logged}
+
+
+@pytest.mark.parametrize(
+    "later",
+    ['"scans/a,b.svs",\n', "scans/007.svs,fine\n", 'scans/007.svs,5"\n', "x,y\n" * 50_000],
+    ids=["quoted path", "never closed", "closed by another", "long"],
+)
+def test_a_stray_quote_stops_the_run_and_swallows_no_row(folder, later):
+    with pytest.raises(InputError, match=r"quote .* in row 2|row 2: it has more cells"):
+        read(folder, f'path,notes\nscans/007.svs,"large\n{later}')
+
+
+def test_a_note_may_have_lines_and_quotes(folder):
+    text = 'path,notes\nscans/007.svs,"large,\nand ""odd"""\n"scans/a,b.svs" ,5" across'
+    assert [slide.extra["notes"] for slide in read(folder, text)] == [
+        'large,\nand "odd"',
+        '5" across',
+    ]
 
 
 def test_two_slides_of_one_name_are_both_named(tmp_path):

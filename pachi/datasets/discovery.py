@@ -1,26 +1,30 @@
 """Which slides a path stands for: one slide, a folder of them, or a sheet."""
 
 import hashlib
-import logging
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pachi.datasets.folders import walk
+from pachi.datasets.folders import log_skipped, walk
 from pachi.datasets.sheets import SHEET_SUFFIXES, read_sheet
 from pachi.errors import InputError, refuse
-
-log = logging.getLogger(__name__)
 
 SLIDE_SUFFIXES = (
     *(".svs", ".tif", ".tiff", ".btf", ".tf8", ".ndpi", ".vms", ".vmu", ".scn", ".mrxs", ".bif"),
     *(".svslide", ".czi", ".avs", ".qptiff", ".jp2"),
 )
+# These get a row too, whose reason says how to convert them.
+UNREAD_SUFFIXES = (
+    *(".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".mds", ".mdsx", ".tmap", ".ibl", ".zyp"),
+    *(".zvi", ".lif", ".nd2", ".oir", ".ims"),
+)
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+_ALL_SUFFIXES = (*SLIDE_SUFFIXES, *UNREAD_SUFFIXES, ".dcm", ".zarr", *PICTURE_SUFFIXES)
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar", ".part", ".partial", ".crdownload")
 MAX_SLIDES = 200_000
 MAX_ID_LENGTH = 200
 _SAFE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -67,14 +71,13 @@ def _is_zarr(folder: Path) -> bool:
 
 
 def _series_of(path: Path) -> str:
-    from pydicom.errors import InvalidDicomError
     from pydicom.filereader import read_partial
 
     try:
         with path.open("rb") as file:
             header = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_TAG)
         return str(header.SeriesInstanceUID)
-    except (OSError, EOFError, ValueError, AttributeError, InvalidDicomError):
+    except Exception:  # pydicom raises many kinds for a file that is cut short.
         return path.name  # A slide of its own, which will fail with its own reason.
 
 
@@ -105,14 +108,25 @@ def _is_side_picture(stem: str, slide_stems: set[str]) -> bool:
     return bool(_SIDE_PICTURE.search(stem)) or any(start in slide_stems for start in beginnings)
 
 
+def _is_slide_file(path: Path) -> bool:
+    """Scanners save labels as TIFF too, but never in a slide format: `2_macro.svs` is a slide."""
+    if path.suffix.lower() in (".tif", ".tiff"):
+        return not _SIDE_PICTURE.search(path.stem)
+    return path.suffix.lower() in SLIDE_SUFFIXES + UNREAD_SUFFIXES
+
+
+def _log_left_out(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.suffix.lower() in _ALL_SUFFIXES:
+            log_skipped(path, "by its name, it is a slide's label or thumbnail")
+        elif path.suffix.lower() in _PACKED and path.stem.lower().endswith(_ALL_SUFFIXES):
+            log_skipped(path, "it is packed, or is still being copied")
+
+
 def _slides_among(folder: Path, folders: list[str], names: list[str]) -> list[Slide]:
     """The slides that lie directly in a folder, given the names of its subfolders and files."""
     files = [folder / name for name in names]
-    paths = [
-        path
-        for path in files
-        if path.suffix.lower() in SLIDE_SUFFIXES and not _SIDE_PICTURE.search(path.stem)
-    ]
+    paths = [path for path in files if _is_slide_file(path)]
     paths += [folder / name for name in folders if _is_zarr(folder / name)]
     stems = {_name_of(path) for path in paths}
     paths += [
@@ -120,9 +134,6 @@ def _slides_among(folder: Path, folders: list[str], names: list[str]) -> list[Sl
         for path in files
         if path.suffix.lower() in PICTURE_SUFFIXES and not _is_side_picture(path.stem, stems)
     ]
-    for path in set(files) - set(paths):
-        if path.suffix.lower() in SLIDE_SUFFIXES + PICTURE_SUFFIXES:
-            log.info("%s is taken for a label or thumbnail. A sheet can name it.", path)
     slides = list(map(_slide_at, paths))
     series = _dicom_series(folder, names)
     for first, *others in series:
@@ -136,9 +147,10 @@ def _slides_in(root: Path, subfolders: bool = True) -> Iterator[Slide]:
     if not root.is_dir() or _is_zarr(root):
         yield _slide_at(root)
         return
-    for folder, folders, names in walk(root):
+    for folder, folders, names in walk(root, _ALL_SUFFIXES):
         slides = _slides_among(folder, folders, names)
         owned = {part for slide in slides for part in (slide.path, *slide.parts)}
+        _log_left_out(folder / name for name in names if str(folder / name) not in owned)
         folders[:] = [name for name in folders if subfolders and str(folder / name) not in owned]
         yield from slides
 

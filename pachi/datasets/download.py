@@ -124,17 +124,20 @@ def _unpack(archive: Archive, path: Path, folder: Path) -> None:
 
 
 def download(archives: Sequence[Archive], folder: Path) -> None:
-    """Make ``folder`` from the archives, which are kept beside it until it is whole."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    paths = [folder.with_name(archive.url.rpartition("/")[2]) for archive in archives]
-    for archive, path in zip(archives, paths, strict=True):
-        _fetch(archive, path)
-    # One fixed name, so that the gigabytes left by a killed attempt are cleared by the next.
-    staging = folder.with_name(f".{folder.name}.unpacking")
-    remove(staging)
-    staging.mkdir()
-    for archive, path in zip(archives, paths, strict=True):
-        _unpack(archive, path, staging)
-    staging.rename(folder)
-    for path in paths:
-        path.unlink()
+    """Make ``folder`` from the archives, unless it is there. They are kept until it is whole."""
+    from filelock import FileLock
+
+    # One fixed, hidden name: the next attempt resumes, and no file of the user's is in the way.
+    work = folder.with_name(f".{folder.name}.downloading")
+    work.mkdir(parents=True, exist_ok=True)
+    with FileLock(work / "lock"):  # Two benchmarks may want the same dataset at once.
+        if not folder.exists():
+            paths = [work / archive.url.rpartition("/")[2] for archive in archives]
+            for archive, path in zip(archives, paths, strict=True):
+                _fetch(archive, path)
+            remove(staging := work / "unpacked")
+            staging.mkdir()
+            for archive, path in zip(archives, paths, strict=True):
+                _unpack(archive, path, staging)
+            staging.rename(folder)
+    remove(work)

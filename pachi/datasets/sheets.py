@@ -6,7 +6,8 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, time
 from itertools import islice
@@ -115,15 +116,53 @@ def _workbook_rows(path: Path) -> list[list[str]]:
     return next(iter(tables.values()), [])
 
 
+def _open_quote(sheet: Path, number: int) -> InputError:
+    return InputError(
+        f'{sheet} has a quote (") in row {number} that is not closed, so the rows after it would '
+        "be read as one cell. Close it or delete it."
+    )
+
+
+def _holds_a_row(sheet: Path, cell: str, separator: str, column: int) -> bool:
+    """A stray quote may be closed by another, rows later. A note's own lines name no slide."""
+    lines = (line.split(separator) for line in cell.split("\n")[1:])
+    paths = (cells[column].strip(' \t"') for cells in lines if len(cells) > column)
+    return any(Row(sheet, 0, {"path": path}).file("path", []) for path in paths if path.strip("./"))
+
+
 def _text_rows(path: Path) -> list[list[str]]:
     text = path.read_text(encoding="utf-8-sig")
 
-    def rows(separator: str) -> Iterable[list[str]]:
-        return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    def rows(separator: str) -> Iterator[list[str]]:
+        # The blank lines make a last, empty row, unless a quote is still open.
+        lines = io.StringIO(f"{text}\n\n")
+        number = 0
+        try:
+            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+                number += 1
+                yield row
+        except csv.Error:  # The cell has grown past the reader's limit.
+            raise _open_quote(path, number + 1) from None
+        if row:
+            raise _open_quote(path, number)
+
+    def header(separator: str) -> tuple[int, int] | None:
+        read: list[list[str]] = []
+        with suppress(InputError):
+            read.extend(islice(rows(separator), HEADER_WITHIN_ROWS))
+        return _header_index(read)
 
     # The separator is the one that parts the header. A lone column of paths keeps its commas.
-    separator = max("\t,;|", key=lambda mark: (_header_index(rows(mark)) or (0,))[0])
-    return list(islice(rows(separator), MAX_SHEET_ROWS + HEADER_WITHIN_ROWS + 1))
+    separator = max("\t,;|", key=lambda mark: (header(mark) or (0,))[0])
+    table = list(islice(rows(separator), MAX_SHEET_ROWS + HEADER_WITHIN_ROWS + 3))
+    while table and not table[-1]:
+        table.pop()
+    if found := _header_index(table):
+        column = [cell.strip().casefold() for cell in table[found[1]]].index("path")
+        for number, row in enumerate(table, 1):
+            if any(_holds_a_row(path, cell, separator, column) for cell in row if "\n" in cell):
+                raise _open_quote(path, number)
+    return table
 
 
 def read_sheet(path: Path, problems: list[str]) -> list[Row]:
