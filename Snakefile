@@ -1,4 +1,6 @@
 include: "workflow/Snakefile"
 
 
-workflow.default_target = "all"
+rule default:
+    input:
+        PACHI.default_targets,

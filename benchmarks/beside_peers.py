@@ -75,11 +75,11 @@ def reading(bench: Bench) -> None:
     for name, folder in folders.items():
         plan = bench.plan(min(folder.iterdir()))
         ours = min(
-            seconds_of(lambda p=plan: tile_slide(p.run, p.work[0], p.scratch, 1)) for _ in range(3)
+            seconds_of(lambda p=plan: tile_slide(p.run, p.jobs[0], p.scratch, 1)) for _ in range(3)
         )
         (store,) = plan.scratch.iterdir()
         grid, places = store_attributes(store)["grid"], read_rows(open_store(store), "places")
-        reader = WSIReader.open(plan.work[0].slide.path)
+        reader = WSIReader.open(plan.jobs[0].slide.path)
 
         def theirs(
             reader: Any = reader, places: Array = places, step: int = grid["step_x"]

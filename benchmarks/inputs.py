@@ -14,7 +14,8 @@ from common import GLASS, mosaic
 from pachi.config import load_settings
 from pachi.datasets.images import at_scale
 from pachi.datasets.patches import Patch
-from pachi.pipeline.plan import Plan, make_plan, start
+from pachi.pipeline.plan import Plan
+from pachi.pipeline.planner import Planner
 from pachi.slides.pyramid import write_pyramid
 
 
@@ -42,11 +43,11 @@ class Bench:
         return self.work / name
 
     def plan(self, slides: Path) -> Plan:
-        plan = make_plan(
+        planner = Planner(
             load_settings({"slides": str(slides), "results": str(self.fresh()), "device": "cpu"})
         )
-        start(plan)
-        return plan
+        planner.request_all()
+        return planner.save()
 
     def giant(self, name: str, width: int, height: int, pyramid: bool, tissue: float) -> Path:
         """A slide at 0.25 µm/px whose left part is one field, repeated. It is never in memory."""

@@ -52,11 +52,11 @@ def large_slides(bench: Bench) -> None:
     for name, path in slides.items():
         plan = bench.plan(path)
         job = timed(
-            [*JOB, "tile", "--run", plan.folder, "--batch", 0, "--threads", CORES], bench.work
+            [*JOB, "tile", "--run", plan.run.folder, "--batch", 0, "--threads", CORES], bench.work
         )
         tiles = store_attributes(next(plan.tile_folder(0).iterdir()))["tiles"]
         row(name, tiles, f"{job.seconds:.1f}", f"{job.peak_gb:.2f} GB")
-    folder, (work,) = plan.tile_folder(0), plan.work
+    folder, (work,) = plan.tile_folder(0), plan.jobs
     batch = [replace(work, slide=replace(work.slide, name=f"copy-{n}")) for n in range(5)]
     for copy in batch:
         shutil.copytree(tile_store(folder, work), tile_store(folder, copy))
@@ -69,7 +69,7 @@ def large_slides(bench: Bench) -> None:
         f"{seconds:.2f}",
         f"{6 * tiles / seconds:,.0f} tiles/s",
     )
-    seconds = seconds_of(lambda: report_slide(plan.run, plan.work[0]))
+    seconds = seconds_of(lambda: report_slide(plan.run, plan.jobs[0]))
     row(
         "Its reports",
         tiles,
@@ -121,7 +121,7 @@ def many_slides(bench: Bench) -> None:
         dry = snakemake(bench.work, "--dry-run", slides=slides, results=bench.fresh(), **extra)
         row(f"A dry run of 10,000 slides{what}", f"{dry.seconds:.1f}", f"{dry.peak_gb:.2f} GB")
     plan = bench.plan(slides)
-    for work in plan.work:
+    for work in plan.jobs:
         write_json(plan.run.settings.layout.of("receipt", work.id), receipt)
     seconds = seconds_of(lambda: write_cohort(plan))
     row(

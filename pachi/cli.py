@@ -43,6 +43,9 @@ def _run(args: argparse.Namespace, passed_on: list[str]) -> int:
     ]
     command = [sys.executable, "-m", "snakemake", *filter(None, [args.target]), *passed_on]
     command += ["--snakefile", str(PROJECT / "workflow/Snakefile")]
+    if not any(option.startswith("--workflow-profile") for option in passed_on):
+        # By name, or a profiles/default in the working folder would be taken for it.
+        command += ["--workflow-profile", str(PROJECT / "workflow/profiles/default")]
     command += ["--cores", str(args.cores or usable_cores()), "--config", *given]
     os.execv(sys.executable, command)
 

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import asdict, dataclass, fields
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -78,17 +80,22 @@ class Settings:
         return {name: value for name, value in asdict(self).items() if name in names}
 
 
+@cache
 def schema() -> dict[str, Any]:
     import yaml
 
     return dict(yaml.safe_load((PROJECT / "workflow/schemas/config.schema.yaml").read_bytes()))
 
 
+def defaults() -> dict[str, Any]:
+    return {name: rule["default"] for name, rule in schema()["properties"].items()}
+
+
 def _as_meant(value: Any, rule: Mapping[str, Any]) -> Any:
     """Undo what a command line does to lists, flags and letter case."""
     kinds = rule.get("type", ())
     if value in (None, "") or (value == "null" and "null" in kinds):
-        return rule["default"]
+        return copy(rule["default"])
     if kinds == "array":
         items = value if isinstance(value, list | tuple) else str(value).split(",")
         return [item if isinstance(item, dict) else str(item).strip() for item in items]

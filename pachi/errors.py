@@ -33,7 +33,11 @@ class JobError(PachiError):
     """A fault of the machine. The job fails so that it is retried, and no slide is blamed."""
 
 
-def refuse(subject: object, problems: Sequence[str]) -> None:
+class DiskError(JobError):
+    """The disk that results go to is full or read-only, so no slide can go on."""
+
+
+def refuse(subject: object, problems: Sequence[str], remedy: str = "") -> None:
     """Raise one InputError that lists all of ``problems``, if there are any."""
     if not problems:
         return
@@ -41,4 +45,4 @@ def refuse(subject: object, problems: Sequence[str]) -> None:
     if len(problems) > len(lines):
         lines.append(f"  - and {len(problems) - len(lines):,} more")
     count = "a problem" if len(problems) == 1 else f"{len(problems):,} problems"
-    raise InputError("\n".join([f"{subject} has {count}:", *lines]))
+    raise InputError("\n".join([f"{subject} has {count}:", *lines, remedy]).rstrip())

@@ -11,9 +11,10 @@ import pytest
 from pachi.config import load_settings
 from pachi.pipeline.jobs.classify import classify_batch
 from pachi.pipeline.jobs.cohort import write_cohort
+from pachi.pipeline.jobs.prepare import clear_stale
 from pachi.pipeline.jobs.report import report_batch
 from pachi.pipeline.jobs.tile import tile_batch
-from pachi.pipeline.plan import make_plan, start
+from pachi.pipeline.planner import Planner
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -30,8 +31,9 @@ def settings_of(**config):
 
 
 def started(**config):
-    plan = make_plan(settings_of(**config))
-    start(plan)
+    planner = Planner(settings_of(**config))
+    planner.request_all()
+    clear_stale(plan := planner.save())
     return plan
 
 

@@ -8,6 +8,8 @@ import time
 
 import numpy as np
 import pytest
+import synthetic
+import tifffile
 import zarr
 from support import finish, run, started
 from synthetic import write_slide
@@ -15,9 +17,10 @@ from synthetic import write_slide
 from pachi.errors import JobError, StoreError
 from pachi.models.engines import devices
 from pachi.models.engines.cpu import CpuEngine
-from pachi.pipeline.jobs import tile
+from pachi.pipeline.jobs import report, tile
 from pachi.pipeline.jobs.classify import classify_batch
-from pachi.pipeline.jobs.report import report_batch
+from pachi.pipeline.status import describe
+from pachi.store.layout import Layout
 from pachi.store.predictions import Predictions
 
 
@@ -73,8 +76,9 @@ def test_a_damaged_prediction_store_is_never_reported(plan, job):
     classify_batch(plan, 0, 2)
     (chunk,) = job["results"].glob("stores/a.zarr/probabilities/c*")
     chunk.write_bytes(bytes(chunk.stat().st_size - 1) + b"!")
-    with pytest.raises(JobError, match="stores of a were damaged"):
-        report_batch(plan, 0, 2)
+    rows = finish(plan)
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+    assert "store damaged" in rows["a"]["reason"]
     assert categories(run(**job)) == ["invasive", "normal"]
 
 
@@ -107,11 +111,92 @@ def test_a_crashed_reader_costs_that_slide_only(plan, monkeypatch):
 
 
 def test_the_memory_killer_is_not_the_slides_fault(plan, job, monkeypatch):
-    _dying_on_a(monkeypatch, signal.SIGKILL)
-    with pytest.raises(JobError, match="lack of memory"):
-        tile.tile_batch(plan, 0, 2)
+    with monkeypatch.context() as patch:
+        _dying_on_a(patch, signal.SIGKILL)
+        rows = finish(plan)
+    assert "lack of memory" in rows["a"]["reason"]
+    assert rows["b"]["status"] == "ok"
     assert not (job["results"] / "stores/a.zarr").exists()
-    assert (plan.tile_folder(0) / "b.zarr").is_dir()
+    assert categories(run(**job)) == ["invasive", "normal"]
+
+
+@pytest.mark.parametrize("kind", [ValueError, MemoryError, OSError, SystemExit])
+def test_whatever_a_reader_raises_costs_that_slide_and_that_run_only(
+    job, tmp_path, monkeypatch, kind
+):
+    slide = write_slide(job["slides"] / "Jane Roe 1961.svs", "XX", "XX")
+    write_slide(job["slides"] / "b.svs")
+    job["slides"] = tmp_path / "sheet.csv"
+    job["slides"].write_text("path,slide\nslides/Jane Roe 1961.svs,S1\nslides/b.svs,S2\n")
+    real = tile.open_slide
+
+    def open_slide(path):
+        if path == slide:
+            raise kind(f"bad {path}, or {path.name}, or {path.stem}")
+        return real(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tile, "open_slide", open_slide)
+        rows = run(**job)
+    assert (rows["S1"]["status"], rows["S2"]["status"]) == ("failed", "ok")
+    assert rows["S1"]["reason"].startswith(f"S1 could not be tiled ({kind.__name__}: bad [file]")
+    for shown in ("index.html", "pages/S1.html", "reports/S1.csv"):
+        assert "Jane Roe" not in (job["results"] / shown).read_text()
+    assert "1 done, 0 waiting, 1 failed" in describe(Layout(job["results"]))
+    assert categories(run(**job)) == ["invasive", "normal"]
+
+
+@pytest.mark.parametrize("change", ["grows", "is removed"])
+def test_a_file_that_changes_during_the_run_costs_that_slide_only(plan, job, change):
+    slide = job["slides"] / "a.svs"
+    content = slide.read_bytes()
+    slide.unlink()
+    if change == "grows":
+        slide.write_bytes(content + bytes(100))
+    rows = finish(plan)
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+    assert "next run tries it again" in rows["a"]["reason"]
+    slide.write_bytes(content)
+    assert categories(run(**job)) == ["invasive", "normal"]
+
+
+def test_a_report_that_cannot_be_made_costs_that_slide_only(plan, job, monkeypatch):
+    real = report.write_slide_files
+
+    def write_slide_files(name, store, *others):
+        if name == "a" and len(store):
+            raise ZeroDivisionError("division by zero")
+        return real(name, store, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(report, "write_slide_files", write_slide_files)
+        rows = finish(plan)
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+    again = started(**job)
+    assert [batch.classify for batch in again.batches] == [False]
+    assert categories(finish(again)) == ["invasive", "normal"]
+
+
+def test_damaged_files_of_several_formats_leave_the_others_their_rows(job):
+    pixels, slides = synthetic.section("XX", "XX"), job["slides"]
+    write_slide(slides / "sound.svs")
+    tifffile.imwrite(slides / "wide.ome.tif", pixels.astype("u4"), photometric="rgb")
+    tifffile.imwrite(
+        slides / "profile.svs",
+        pixels,
+        tile=(256, 256),
+        description="Aperio\n|MPP = 1.3",
+        metadata=None,
+        iccprofile=bytes(128),
+    )
+    synthetic.write_dicom(slides / "cut", pixels, 1.3)
+    for file, size in zip(sorted((slides / "cut").iterdir()), (150, 700), strict=True):
+        os.truncate(file, size)
+    (slides / "other.vsi").write_bytes(bytes(100))
+    rows = run(**job)
+    assert rows.pop("sound")["status"] == "ok"
+    assert {"wide", "profile", "other"} < set(rows)
+    assert all(row["status"] == "ok" or row["reason"] for row in rows.values())
 
 
 def test_a_non_finite_output_fails_the_slide_and_a_device_fault_the_job(plan, job, monkeypatch):

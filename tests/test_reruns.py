@@ -1,5 +1,6 @@
 """Only what changed is redone, and nothing stale is served."""
 
+import os
 import shutil
 
 import pytest
@@ -9,9 +10,9 @@ from synthetic import write_slide
 
 from pachi.errors import InputError
 from pachi.models.engines import cpu as cpu_engine
-from pachi.pipeline import freshness as work
+from pachi.pipeline import freshness
 from pachi.pipeline.jobs.tile import tile_batch
-from pachi.pipeline.plan import make_plan
+from pachi.pipeline.planner import Planner
 from pachi.pipeline.status import describe
 from pachi.slides.pyramid import write_pyramid
 from pachi.store.layout import store_attributes
@@ -29,14 +30,8 @@ def done(job):
 
 
 def due(**config):
-    plan = make_plan(settings_of(**config))
-    if (plan.folder / "cohort.done").exists():  # The last plan stands.
-        return {}
-    return {
-        item.id: "classify" if batch.classify else "report"
-        for number, batch in enumerate(plan.batches)
-        for item in plan.batch_work(number)
-    }
+    slides = Planner(settings_of(**config)).due
+    return {name: "classify" if classify else "report" for name, (_, classify) in slides.items()}
 
 
 def test_a_new_slide_is_the_only_work_and_touches_no_other_file(done):
@@ -93,7 +88,7 @@ def test_a_threshold_or_a_lost_report_redoes_reports_alone(done):
     ("version", "redone"), [("RESULTS_VERSION", "classify"), ("REPORTS_VERSION", "report")]
 )
 def test_an_upgrade_that_changes_results_redoes_them(done, monkeypatch, version, redone):
-    monkeypatch.setattr(work, version, getattr(work, version) + 1)
+    monkeypatch.setattr(freshness, version, getattr(freshness, version) + 1)
     assert due(**done) == {"a": redone, "b": redone}
 
 
@@ -158,9 +153,51 @@ def test_exports_last_until_their_predictions_change(done):
 
 
 def test_links_into_a_lost_file_system_stop_the_run_and_cost_no_result(done, tmp_path):
-    (done["slides"] / "a.svs").unlink()
-    (done["slides"] / "a.svs").symlink_to(tmp_path / "unmounted/a.svs")
+    for name in ("a.svs", "b.svs"):
+        (done["slides"] / name).unlink()
+        (done["slides"] / name).symlink_to(tmp_path / "unmounted" / name)
     before = snapshot(done["results"])
     with pytest.raises(InputError, match=r"a\.svs cannot be reached"):
         started(**done)
     assert snapshot(done["results"]) == before
+
+
+def test_one_broken_link_fails_that_slide_and_keeps_its_predictions(done, tmp_path):
+    slide = done["slides"] / "a.svs"
+    slide.rename(tmp_path / "away.svs")
+    slide.symlink_to(tmp_path / "unmounted/a.svs")
+    rows = run(**done)
+    assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+    assert "broken link" in rows["a"]["reason"]
+    (tmp_path / "away.svs").rename(slide)
+    assert due(**done) == {"a": "report"}
+    assert run(**done)["a"]["category"] == "invasive"
+
+
+@pytest.mark.parametrize("lacking", ["a chunk", "half a chunk"])
+def test_an_ome_zarr_is_redone_once_its_copy_is_whole(job, lacking):
+    path = job["slides"] / "a.ome.zarr"
+    synthetic.write_ome_zarr(path, synthetic.section("XX", "XX"), 1.3, version=3)
+    chunk = max((file for file in path.glob("0/c/**/*") if file.is_file()), key=os.path.getsize)
+    content = chunk.read_bytes()
+    chunk.unlink()
+    if lacking == "half a chunk":
+        chunk.write_bytes(content[: len(content) // 2])
+    run(**job)
+    chunk.write_bytes(content)
+    assert due(**job) == {"a": "classify"}
+    assert run(**job)["a"]["category"] == "invasive"
+
+
+def test_two_files_of_one_size_and_time_swap_their_calls_with_their_names(job):
+    a, b, spare = (job["slides"] / name for name in ("a.svs", "b.svs", "spare"))
+    write_slide(a, "XX", "XX")
+    write_slide(b, "nn", "nn")
+    size = max(a.stat().st_size, b.stat().st_size)
+    for path in (a, b):
+        os.truncate(path, size)
+        os.utime(path, (1e9, 1e9))
+    assert [row["category"] for row in run(**job).values()] == ["invasive", "normal"]
+    for old, new in ((a, spare), (b, a), (spare, b)):
+        old.rename(new)
+    assert [row["category"] for row in run(**job).values()] == ["normal", "invasive"]

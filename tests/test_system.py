@@ -17,6 +17,7 @@ NAMES = ["007", "a,b {x} Zoë 🔬"]
 SLURM = [
     *("--profile", ROOT / "config/profiles/slurm", "--slurm-status-command", "squeue"),
     *("--slurm-init-seconds-before-status-checks", 1, "--seconds-between-status-checks", 1),
+    *("--default-resources", "slurm_partition=cpu"),
 ]
 
 
@@ -79,6 +80,7 @@ def test_a_cohort_runs_to_the_end_on_slurm(login, submitted, job):
         NAMES, "invasive"
     )
     assert len(submitted()) == 3
+    assert all("-p cpu" in line for line in submitted())
     assert all(re.search(r"--mem[ =]\d+", line) and " -t " in line for line in submitted())
 
 

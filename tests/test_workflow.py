@@ -90,7 +90,7 @@ def test_pachi_run_status_check_and_report(tmp_path, job):
     assert cohort(tmp_path / "2024_01")["a b"]["category"] == "invasive"
     status = execute([*PACHI, "status", "2024_01"], cwd=tmp_path).stdout
     assert "2 slides: 1 done, 0 waiting, 1 failed" in status
-    assert "bad: bad.svs is not a slide" in status
+    assert "bad: is not a slide" in status
 
     reported = execute([*command, "--report", "report.html"], cwd=tmp_path)
     assert reported.returncode == 0, reported.stdout
@@ -103,6 +103,7 @@ def test_pachi_run_status_check_and_report(tmp_path, job):
         ({"slide": "x"}, "Did you mean slides?"),
         ({"results": "2024_01"}, "results=./2024_01"),
         ({"slides": "."}, "holds no slides"),
+        ({"backbones": "resnet18"}, "has no effect on classifying slides"),
     ],
 )
 def test_a_wrong_setting_stops_the_run_without_a_traceback(tmp_path, config, message):
@@ -173,6 +174,9 @@ def test_a_model_trained_on_own_classes_calls_slides(tmp_path, training):
     done = snakemake(tmp_path, "train", **config)
     assert done.returncode == 0, done.stdout
     assert "Nothing to be done" in snakemake(tmp_path, "train", **config).stdout
+    for change in (["--forcerun", "train"], []):
+        seed = {} if change else {"seed": 1}
+        assert "rule train:" in snakemake(tmp_path, "train", "-n", *change, **config, **seed).stdout
     slide = write_slide(tmp_path / "a.svs", "nnXX", "nnXX", "nnXX")
     done = snakemake(
         tmp_path, slides=slide, model="results/models/custom", weights=training["weights"]

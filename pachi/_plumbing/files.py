@@ -25,6 +25,12 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
+def remove_partials(folder: Path) -> None:
+    """Delete what a killed ``atomic_write`` left in a folder. Other tools use the suffix too."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 32}{PARTIAL_SUFFIX}"):
+        remove(leftover)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path for a file or folder, which becomes ``path`` if the block succeeds."""
@@ -55,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in one of our own records; empty if that is missing or was cut short."""
     try:
         return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, TypeError, ValueError):
         return {}
 
 

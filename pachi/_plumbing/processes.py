@@ -1,6 +1,7 @@
 """Running work on several cores, in forked children that share what the parent has loaded."""
 
 import ctypes
+import errno
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from pachi.errors import JobError, PachiError
+from pachi.errors import DiskError, JobError, PachiError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -96,15 +97,22 @@ class Crash:
         return f"exit code {self.exit_code}"
 
 
+def as_pachi_error(error: BaseException) -> PachiError:
+    """What an unforeseen exception comes to. Its traceback goes to the log."""
+    if isinstance(error, PachiError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return DiskError(f"Results cannot be written: {error}. Free some space, and run again.")
+    traceback.print_exception(error)
+    return JobError(f"{type(error).__name__}: {error}")
+
+
 def _answer(function: Callable[[Any], Any], item: Any, parent: Connection) -> None:
     die_with_parent()
     try:
         parent.send(function(item))
-    except PachiError as error:
-        parent.send(error)
-    except Exception as error:
-        traceback.print_exc()
-        parent.send(JobError(f"{type(error).__name__}: {error}"))
+    except BaseException as error:  # A reader may raise anything, or even call sys.exit.
+        parent.send(as_pachi_error(error))
 
 
 def isolated_map(

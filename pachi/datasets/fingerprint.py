@@ -1,36 +1,67 @@
-"""Telling whether a slide has changed, without reading it."""
+"""Telling whether a slide has changed, without reading more than a little of it."""
 
+import hashlib
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from stat import S_ISDIR
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from stat import S_ISDIR, S_ISREG
 
 from pachi._plumbing.files import digest
 from pachi.datasets.discovery import Slide
 
 UNREACHABLE = "unreachable"
-# An OME-Zarr may have a million chunks. Its metadata and its levels' folders stand for them.
-FOLDER_DEPTH = 2
+SAMPLED_FILES, SAMPLED_BLOCKS, BLOCK_BYTES = 8, 8, 8192
+
+File = tuple[str, os.stat_result]
 
 
-def _entries(path: Path, depth: int) -> Iterator[tuple[int, int, bool]]:
-    status = path.stat()
-    is_folder = S_ISDIR(status.st_mode)
-    yield 0 if is_folder else status.st_size, status.st_mtime_ns, os.access(path, os.R_OK)
-    if is_folder and depth:
-        for child in sorted(path.iterdir()):
-            if child.name[0] != "." or child.name.startswith(".z"):
-                yield from _entries(child, depth - 1)
+@dataclass
+class Samples:
+    """Hashes of content by the files' identity, so that untouched slides are not opened again."""
+
+    known: dict[str, str] = field(default_factory=dict)
+    used: dict[str, str] = field(default_factory=dict)
 
 
-def fingerprint(slide: Slide) -> tuple[str, int]:
-    """A hash of its files' sizes and times of change, and their size in bytes.
+def _files(path: str) -> Iterator[File]:
+    """Every file, at any depth: a copy that is under way lacks chunks deep in an OME-Zarr."""
+    status = os.stat(path)
+    if not S_ISDIR(status.st_mode):
+        yield path, status
+        return
+    for name in sorted(os.listdir(path)):
+        if name[0] != "." or name.startswith(".z"):
+            yield from _files(os.path.join(path, name))
+
+
+def _spread(last: int, count: int) -> list[int]:
+    return sorted({last * step // (count - 1) for step in range(count)})
+
+
+def _sample(files: Sequence[File]) -> str:
+    """A hash of blocks from all through the files, which tells apart two of one size and time."""
+    content = hashlib.sha256()
+    for number in _spread(len(files) - 1, SAMPLED_FILES) if files else ():
+        path, status = files[number]
+        if S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+            with open(path, "rb", buffering=0) as file:
+                for start in _spread(max(0, status.st_size - BLOCK_BYTES), SAMPLED_BLOCKS):
+                    content.update(os.pread(file.fileno(), BLOCK_BYTES, start))
+    return content.hexdigest()[:16]
+
+
+def fingerprint(slide: Slide, samples: Samples | None = None) -> tuple[str, int]:
+    """A hash of its files' sizes, times of change and sampled bytes; and their size in bytes.
 
     Paths play no part, so a cohort that is moved, or copied with its times, is not redone.
     """
+    samples = samples or Samples()
     try:
-        paths = [Path(slide.path), *(Path(part) for part in slide.parts if os.path.exists(part))]
-        entries = [entry for path in paths for entry in _entries(path, FOLDER_DEPTH)]
+        paths = [slide.path, *filter(os.path.exists, slide.parts)]
+        files = [file for path in paths for file in _files(path)]
+        identity = digest([(s.st_ino, s.st_ctime_ns, s.st_size, path) for path, s in files])
+        content = samples.used[identity] = samples.known.get(identity) or _sample(files)
     except OSError:
         return UNREACHABLE, 0
-    return digest(entries), sum(size for size, _, _ in entries)
+    entries = [(status.st_size, status.st_mtime_ns) for _, status in files]
+    return digest(entries, content), sum(size for size, _ in entries)

@@ -7,8 +7,9 @@ from pachi._plumbing.progress import progress
 from pachi._plumbing.sizes import TILE_PX
 from pachi.config import Settings
 from pachi.datasets.discovery import Slide, find_slides, printable
-from pachi.errors import NotJudged, PachiError
+from pachi.errors import JobError, NotJudged, PachiError
 from pachi.pipeline.freshness import slide_model
+from pachi.pipeline.targets import refuse_unused
 from pachi.slides.quality import Tile
 from pachi.slides.readers.formats import open_slide
 from pachi.slides.survey import GridReader, survey_slide
@@ -21,6 +22,7 @@ RESULT_BYTES_PER_SLIDE, RESULT_BYTES_PER_TILE = 4e6, 2e3
 
 def check_cohort(settings: Settings, cores: int | None) -> tuple[str, bool]:
     """The report, and whether every slide can be read."""
+    refuse_unused(settings, ["slides"])
     model, slides = slide_model(settings), find_slides(Path(settings.slides or ""))
 
     def count_tiles(slide: Slide) -> int:
@@ -38,6 +40,8 @@ def check_cohort(settings: Settings, cores: int | None) -> tuple[str, bool]:
         name = printable(Path(slide.path).name)
         if isinstance(outcome, Crash):
             findings.append(f"failed: {name} crashed its reader ({outcome}).")
+        elif isinstance(outcome, JobError):
+            findings.append(f"failed: {name} could not be read ({outcome}).")
         elif isinstance(outcome, PachiError):
             findings.append(
                 f"{'no_call' if isinstance(outcome, NotJudged) else 'failed'}: {name} {outcome}"

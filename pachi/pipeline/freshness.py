@@ -1,6 +1,6 @@
 """What each slide's results depend on, and so whether those on disk are current."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,19 +9,21 @@ from typing import Any
 from pachi._plumbing.files import digest, file_digest, read_json
 from pachi.config import Settings
 from pachi.datasets.discovery import Slide
-from pachi.datasets.fingerprint import UNREACHABLE, fingerprint
+from pachi.datasets.fingerprint import UNREACHABLE
 from pachi.errors import InputError
 from pachi.models.description import THRESHOLDS, CallRule, Description, read_description
 from pachi.store.layout import is_whole, store_attributes
+from pachi.store.ownership import Product, slide_product
 
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
+# tests/test_versions.py fails when results change and these do not.
 RESULTS_VERSION = 1
 REPORTS_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Work:
+class SlideJob:
     """A slide as it was when the plan was made."""
 
     slide: Slide
@@ -47,20 +49,20 @@ def slide_model(settings: Settings) -> Description:
             f"The model {model.name} has no order of severity, so it cannot call slides. Train it "
             f"again with the background class first, as in severity={','.join(model.classes)}."
         )
-    if settings.stain not in (None, model.stain["method"]):
-        raise InputError(
-            f"stain={settings.stain} is a setting for training. The model {model.name} was trained "
-            f"with {model.stain['method']}, and always uses it."
-        )
     return model
 
 
 @dataclass(frozen=True)
-class Run:
-    """Settings and model together: the judge of what is current."""
+class RunConfig:
+    """A run's settings and model, which together decide what is current."""
 
     settings: Settings
     model: Description
+    number: int
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.layout.runs / str(self.number)
 
     @cached_property
     def rule(self) -> CallRule:
@@ -82,54 +84,71 @@ class Run:
     def _model_keys(self) -> tuple[str, str]:
         return self.model.features_key, self.model.hash
 
-    def work(self, slide: Slide, known: tuple[str, int] | None = None) -> Work:
-        mark, size = known or fingerprint(slide)
+    def job(self, slide: Slide, mark: str, size: int) -> SlideJob:
         try:
             roi = slide.roi and file_digest(Path(slide.roi))
         except OSError:
             roi = UNREACHABLE
         key = digest(RESULTS_VERSION, mark, slide.mpp, roi, self._model_keys[0])
-        return Work(slide, mark, size, key)
+        return SlideJob(slide, mark, size, key)
 
-    def inputs(self, work: Work, used_mpp_setting: bool) -> dict[str, Any]:
+    def inputs(self, job: SlideJob, used_mpp_setting: bool) -> dict[str, Any]:
         """What a store records that it was made from."""
-        inputs: dict[str, Any] = {"pixels": work.pixels_key, "model": self._model_keys[1]}
+        inputs: dict[str, Any] = {"pixels": job.pixels_key, "model": self._model_keys[1]}
         return inputs | ({"mpp_setting": self.settings.mpp} if used_mpp_setting else {})
 
-    def same_pixels(self, work: Work, inputs: Mapping[str, Any]) -> bool:
+    def same_pixels(self, job: SlideJob, inputs: Mapping[str, Any]) -> bool:
         mpp = self.settings.mpp
-        return inputs.get("pixels") == work.pixels_key and inputs.get("mpp_setting", mpp) == mpp
+        return inputs.get("pixels") == job.pixels_key and inputs.get("mpp_setting", mpp) == mpp
 
-    def is_current(self, work: Work, record: Mapping[str, Any]) -> bool:
+    def is_current(self, job: SlideJob, record: Mapping[str, Any]) -> bool:
         """Whether a store's attributes, or a receipt, come from this slide and model."""
         inputs = record.get("inputs", {})
-        return self.same_pixels(work, inputs) and inputs.get("model") == self._model_keys[1]
+        return self.same_pixels(job, inputs) and inputs.get("model") == self._model_keys[1]
 
-    def _has_all(self, work: Work, record: Mapping[str, Any]) -> bool:
+    def _has_all(self, job: SlideJob, record: Mapping[str, Any]) -> bool:
         if not record.get("tiles"):
             return True
-        tile_store = self.settings.layout.of("tile_store", work.id)
+        tile_store = self.settings.layout.of("tile_store", job.id)
         return self.kept <= set(record["kept"]) and (
             not self.settings.keep_tiles
-            or self.same_pixels(work, store_attributes(tile_store).get("inputs", {}))
+            or self.same_pixels(job, store_attributes(tile_store).get("inputs", {}))
         )
 
-    def is_classified(self, work: Work) -> bool:
-        store = self.settings.layout.of("store", work.id)
+    def product(self, job: SlideJob) -> Product:
+        extras = [*self.settings.exports, *["tile_store"] * self.settings.keep_tiles]
+        return slide_product(self.settings.layout, job.id, extras)
+
+    def fault_store(self, job: SlideJob) -> Path:
+        """Where a fault that may be the machine's is recorded. The next run does not see it."""
+        return self.folder / "faults" / f"{job.id}.zarr"
+
+    def is_settled(self, job: SlideJob) -> bool:
+        """Whether this run has done all that it can to classify the slide."""
+        return self.fault_store(job).exists() or self.is_classified(job)
+
+    def is_classified(self, job: SlideJob) -> bool:
+        store = self.settings.layout.of("store", job.id)
         record = store_attributes(store)
-        return self.is_current(work, record) and self._has_all(work, record) and is_whole(store)
+        return self.is_current(job, record) and self._has_all(job, record) and is_whole(store)
 
-    def receipt(self, work: Work) -> dict[str, Any]:
+    def receipt(self, job: SlideJob) -> dict[str, Any]:
         """What the slide's last report left behind, written after all its other files."""
-        return read_json(self.settings.layout.of("receipt", work.id))
+        return read_json(self.settings.layout.of("receipt", job.id))
 
-    def is_fresh(self, work: Work, receipt: Mapping[str, Any]) -> bool:
-        return receipt.get("report_key") == self.report_key and self.is_current(work, receipt)
+    def is_fresh(self, job: SlideJob, receipt: Mapping[str, Any]) -> bool:
+        return receipt.get("report_key") == self.report_key and self.is_current(job, receipt)
 
-    def is_reported(self, work: Work, receipt: Mapping[str, Any]) -> bool:
+    def is_reported(self, job: SlideJob, receipt: Mapping[str, Any]) -> bool:
         return (
-            self.is_fresh(work, receipt)
-            and self._has_all(work, receipt)
+            self.is_fresh(job, receipt)
+            and not receipt.get("retry")
+            and self._has_all(job, receipt)
             and (not receipt["tiles"] or set(self.settings.exports) <= set(receipt["files"]))
-            and all(self.settings.layout.of(kind, work.id).exists() for kind in receipt["files"])
+            and all(self.settings.layout.of(kind, job.id).exists() for kind in receipt["files"])
         )
+
+    def cohort_key(self, jobs: Sequence[SlideJob], receipts: Sequence[Mapping[str, Any]]) -> str:
+        """Changes when the cohort's tables would."""
+        slides = [vars(job.slide) for job in jobs]
+        return digest(self.report_key, slides, [receipt.get("row") for receipt in receipts])

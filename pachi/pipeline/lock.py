@@ -15,17 +15,26 @@ def _lock_file(layout: Layout, kind: str) -> Path:
     return layout.state / f"{kind}.lock"
 
 
+def busy(layout: Layout) -> InputError:
+    return InputError(
+        f"Another run is at work in {layout.root}. Wait for it, or choose another results=."
+    )
+
+
 def hold_lock(layout: Layout, kind: str) -> IO[str]:
     """The lock lasts while the returned file is open."""
-    layout.state.mkdir(parents=True, exist_ok=True)
-    file = _lock_file(layout, kind).open("a")
+    try:
+        layout.state.mkdir(parents=True, exist_ok=True)
+        file = _lock_file(layout, kind).open("a")
+    except OSError as error:
+        raise InputError(
+            f"{layout.root} cannot be written to: {error.strerror}. Choose another results=."
+        ) from error
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         file.close()
-        raise InputError(
-            f"Another run is at work in {layout.root}. Wait for it, or choose another results=."
-        ) from None
+        raise busy(layout) from None
     except OSError as error:
         log.warning("%s cannot be locked (%s). Start no second run in it.", layout.root, error)
     return file

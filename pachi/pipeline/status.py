@@ -1,47 +1,51 @@
 """Where a results folder stands: done, waiting and failed."""
 
+import csv
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from pachi.errors import InputError, PachiError
-from pachi.pipeline.freshness import Run, Work
+from pachi.pipeline.freshness import RunConfig, SlideJob
 from pachi.pipeline.lock import is_locked
-from pachi.pipeline.plan import Plan, last_number, load_plan, runs_folder
+from pachi.pipeline.plan import last_number, load_plan
 from pachi.store.layout import Layout, store_attributes
 
 LISTED = 50
 
 
 @dataclass(frozen=True)
-class Standing:
+class SlideStatus:
     slide: str
     status: str  # As in cohort.csv, or `waiting`.
     reason: str
 
 
-def _standing(run: Run, work: Work) -> Standing:
-    receipt = run.receipt(work)
-    if run.is_reported(work, receipt):
-        return Standing(work.slide.name, receipt["row"]["status"], receipt["row"]["reason"])
-    if not run.is_classified(work):
-        return Standing(work.slide.name, "waiting", "to be classified")
-    record = store_attributes(run.settings.layout.of("store", work.id))
-    return Standing(
-        work.slide.name, record.get("status", "waiting"), record.get("reason", "to be reported")
+def _slide_status(run: RunConfig, job: SlideJob) -> SlideStatus:
+    receipt = run.receipt(job)
+    if run.is_reported(job, receipt) or (receipt.get("retry") and run.is_fresh(job, receipt)):
+        return SlideStatus(job.slide.name, receipt["row"]["status"], receipt["row"]["reason"])
+    if not run.is_classified(job):
+        return SlideStatus(job.slide.name, "waiting", "to be classified")
+    record = store_attributes(run.settings.layout.of("store", job.id))
+    return SlideStatus(
+        job.slide.name, record.get("status", "waiting"), record.get("reason", "to be reported")
     )
 
 
-def _listed(slides: list[Standing], limit: int | None) -> list[str]:
-    lines = [f"  {slide.slide}: {slide.reason}" for slide in slides[:limit]]
+def _listed(slides: list[SlideStatus], limit: int | None) -> list[str]:
+    lines = [f"  {s.slide}: {s.reason.removeprefix(f'{s.slide} ')}" for s in slides[:limit]]
     if len(slides) > len(lines):
         lines.append(f"  and {len(slides) - len(lines):,} more; `pachi status --all` lists them")
     return lines
 
 
-def raise_for_failures(plan: Plan) -> None:
-    slides = (_standing(plan.run, work) for work in plan.work)
+def raise_for_failures(table: Path) -> None:
+    """Fail while a slide in cohort.csv has."""
+    with table.open(encoding="utf-8", newline="") as file:
+        slides = [SlideStatus(r["slide"], r["status"], r["reason"]) for r in csv.DictReader(file)]
     if failed := [slide for slide in slides if slide.status == "failed"]:
-        head = f"{len(failed):,} of {len(plan.work):,} slides failed. All the reports are written."
+        head = f"{len(failed):,} of {len(slides):,} slides failed. All the reports are written."
         raise PachiError("\n".join([head, *_listed(failed, LISTED)]))
 
 
@@ -49,8 +53,8 @@ def describe(layout: Layout, everything: bool = False) -> str:
     """The last run's slides, as they stand now."""
     if not (number := last_number(layout)):
         raise InputError(f"No run on slides has started in {layout.root}.")
-    plan = load_plan(runs_folder(layout) / str(number)).moved_to(layout.root)
-    slides = [_standing(plan.run, work) for work in plan.work]
+    plan = load_plan(layout.runs / str(number))
+    slides = [_slide_status(plan.run, job) for job in plan.jobs]
     counts = Counter(slide.status for slide in slides)
     done = len(slides) - counts["waiting"] - counts["failed"]
     lines = [
@@ -60,9 +64,9 @@ def describe(layout: Layout, everything: bool = False) -> str:
         f"{counts['no_tissue']:,} no_tissue",
     ]
     if is_locked(layout, "slides"):
-        lines.append(f"A run is in progress. Its logs are in {layout.root / 'logs' / str(number)}.")
-    elif not (plan.folder / "cohort.done").exists():
-        lines.append("The last run stopped early. The same command finishes it.")
+        lines.append(f"A run is in progress. Its logs are in {layout.logs / str(number)}.")
+    elif counts["waiting"] or not layout.cohort_files["cohort"].exists():
+        lines.append("The last run stopped early, or did only some slides. Run it again to finish.")
     for status in ("failed", "no_call", "no_tissue", "waiting"):
         if chosen := [slide for slide in slides if slide.status == status]:
             lines += [

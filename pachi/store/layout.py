@@ -21,13 +21,13 @@ EXPORTS = {
     "tiatoolbox": ("exports/tiatoolbox", ".db"),
     "features": ("exports/features", ".h5"),
 }
-_KINDS = {
+SLIDE_FILES = {
     **REPORTS,
     **EXPORTS,
     "store": ("stores", ".zarr"),
     "tile_store": ("tile_stores", ".zarr"),
-    "receipt": (f"{STATE_FOLDER}/receipts", ".json"),
 }
+_KINDS = {**SLIDE_FILES, "receipt": (f"{STATE_FOLDER}/receipts", ".json")}
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,20 @@ class Layout:
 
     def of(self, kind: str, slide_id: str) -> Path:
         folder, suffix = _KINDS[kind]
-        return self.root / folder / f"{slide_id}{suffix}"
+        return self.root / f"{folder}/{slide_id}{suffix}"
 
     @property
     def state(self) -> Path:
         return self.root / STATE_FOLDER
+
+    @property
+    def runs(self) -> Path:
+        """A numbered folder for each run, with its plan and the markers of its jobs."""
+        return self.state / "runs"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
 
     @property
     def features(self) -> Path:

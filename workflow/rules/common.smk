@@ -2,22 +2,16 @@ import runpy
 
 runpy.run_path(str(workflow.current_basedir.join("../scripts/job.py")))
 
-from pachi.pipeline.director import Director
-from pachi.training.inputs import BENCHMARKS
-from pachi.config import PROJECT
+from pachi.config import PROJECT as PACHI_PROJECT
+from pachi.pipeline.invocation import is_standalone
+from pachi.pipeline.workflow import plan_workflow
+
+# Another workflow's settings and report are its own.
+if is_standalone(workflow):
+
+    configfile: str(PACHI_PROJECT / "config/config.yaml")
+
+    report: "../report/workflow.rst"
 
 
-configfile: str(PROJECT / "config/config.yaml")
-
-
-director = Director(config, workflow)
-RESULTS, RUNS, ERRANDS = director.results, director.runs, director.errands
-ENVIRONMENT = str(PROJECT / "envs/pachi.yaml")
-
-
-wildcard_constraints:
-    run=r"\d+",
-    batch=r"\d+",
-    kind=r"[a-z0-9_]+",
-    key=r"[0-9a-f]+",
-    time=r"\d+",
+PACHI = plan_workflow(config, workflow, rules)

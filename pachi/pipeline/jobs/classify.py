@@ -21,8 +21,9 @@ from pachi.errors import JobError, SlideError, StoreError
 from pachi.models.description import CATEGORY, read_description
 from pachi.models.engines.base import Engine, Scores, join
 from pachi.models.engines.choice import open_engine
-from pachi.pipeline.freshness import Run, Work
-from pachi.pipeline.jobs.tile import provenance, record_verdict, tile_slides, tile_store
+from pachi.pipeline.freshness import RunConfig, SlideJob
+from pachi.pipeline.jobs.outcomes import DAMAGED_STORE, provenance, record_failure, record_fault
+from pachi.pipeline.jobs.tile import tile_slides, tile_store
 from pachi.pipeline.plan import Plan
 from pachi.slides.grid import Grid
 from pachi.store.arrays import create_array, new_store, open_store, read_rows, write_arrays
@@ -39,7 +40,7 @@ _SURVEY_ARRAYS = ("overview", "tissue_mask", "tile_status", "tile_coverage", "st
 class _Slide:
     """A slide on its way through the engine."""
 
-    work: Work
+    job: SlideJob
     path: Path
     tiles: zarr.Group
     used: Array
@@ -48,19 +49,19 @@ class _Slide:
     top: Scores = field(default_factory=dict)
 
 
-def _open(run: Run, work: Work, folder: Path) -> _Slide:
-    path, store = tile_store(folder, work), run.settings.layout.of("store", work.id)
+def _open(run: RunConfig, job: SlideJob, folder: Path) -> _Slide:
+    path, store = tile_store(folder, job), run.settings.layout.of("store", job.id)
     tiles, before = open_store(path), store_attributes(store)
     used = read_rows(tiles, "used")
     reusable = (
         "maps" in before.get("kept", ())
-        and run.same_pixels(work, before["inputs"])
+        and run.same_pixels(job, before["inputs"])
         and before["tiles"] == used.sum()
         and is_whole(store)
     )
     if reusable:
-        log.info("%s: the kept feature maps spare the backbones.", work.slide.name)
-    return _Slide(work, path, tiles, used, open_store(store) if reusable else None)
+        log.info("%s: the kept feature maps spare the backbones.", job.slide.name)
+    return _Slide(job, path, tiles, used, open_store(store) if reusable else None)
 
 
 def _inputs(slides: Sequence[_Slide], pixels: deque[Array], threads: int) -> Iterator[Array]:
@@ -78,7 +79,7 @@ def _inputs(slides: Sequence[_Slide], pixels: deque[Array], threads: int) -> Ite
             start += count
 
 
-def _keep_weightiest(
+def _keep_top_tiles(
     slide: _Slide, scores: Scores, tiles: Array, start: int, classes: slice
 ) -> None:
     """Keep each class's most probable tiles so far, since the tile store will not last."""
@@ -111,21 +112,23 @@ def _write_predictions(slide: _Slide, group: zarr.Group, grid: Grid) -> None:
     write_arrays(group, {"coords": coords, **scores, **top})
 
 
-def _finish(run: Run, slide: _Slide, results: Iterator[tuple[Scores, Array]], engine: str) -> None:
+def _finish(
+    run: RunConfig, slide: _Slide, results: Iterator[tuple[Scores, Array]], engine: str
+) -> None:
     """Take the slide's share of ``results``, and write its store."""
-    record = provenance(run, slide.work)
+    record = provenance(run, slide.job)
     tiled = store_attributes(slide.path)
     record |= {name: tiled[name] for name in ("format", "grid", "mpp_source", "stain", "tiles")}
-    record["inputs"] = run.inputs(slide.work, "mpp_setting" in tiled["inputs"])
+    record["inputs"] = run.inputs(slide.job, "mpp_setting" in tiled["inputs"])
     kept = run.kept | ({"maps"} if slide.earlier else set())
     record |= {"engine": engine, "kept": sorted(kept)}
     try:
-        with new_store(run.settings.layout.of("store", slide.work.id), record) as group:
+        with new_store(run.settings.layout.of("store", slide.job.id), record) as group:
             maps: Any = None
             start = 0
             for _ in wanted_chunks(slide.used):
                 scores, tiles = next(results)
-                _keep_weightiest(slide, scores, tiles, start, run.model.columns(CATEGORY))
+                _keep_top_tiles(slide, scores, tiles, start, run.model.columns(CATEGORY))
                 if "maps" in kept:
                     shape = (record["tiles"], *scores["maps"].shape[1:])
                     if maps is None:
@@ -137,22 +140,22 @@ def _finish(run: Run, slide: _Slide, results: Iterator[tuple[Scores, Array]], en
                 start += len(tiles)
             _write_predictions(slide, group, Grid(**record["grid"]))
     except SlideError as error:
-        record_verdict(run, slide.work, error, record)
+        record_failure(run, slide.job, error, record)
     slide.scores, slide.top = [], {}
 
 
-def _release(run: Run, slide: _Slide) -> None:
+def _release(run: RunConfig, slide: _Slide) -> None:
     if run.settings.keep_tiles:
-        with atomic_write(run.settings.layout.of("tile_store", slide.work.id)) as partial:
+        with atomic_write(run.settings.layout.of("tile_store", slide.job.id)) as partial:
             shutil.move(slide.path, partial)
     remove(slide.path)
 
 
 def classify_stores(
-    run: Run, work: Sequence[Work], folder: Path, engine: Engine, threads: int
+    run: RunConfig, jobs: Sequence[SlideJob], folder: Path, engine: Engine, threads: int
 ) -> None:
     """Turn tile stores into prediction stores. Each slide is safe on disk as soon as it is done."""
-    slides = [_open(run, item, folder) for item in work]
+    slides = [_open(run, job, folder) for job in jobs]
     pixels: deque[Array] = deque()
     keep_maps = run.settings.keep_maps or any(slide.earlier for slide in slides)
     with progress("Classifying", "tiles", total=sum(int(s.used.sum()) for s in slides)) as bar:
@@ -189,27 +192,31 @@ def classify_batch(plan: Plan, batch: int, threads: int) -> None:
     settings = run.settings
     if read_description(settings.model_folder).hash != run.model.hash:
         raise JobError(f"{settings.model_folder} has changed during the run. Run it again.")
-    due = [work for work in plan.batch_work(batch) if not run.is_classified(work)]
+    due = [job for job in plan.batch_jobs(batch) if not run.is_settled(job)]
     with ExitStack() as stack:
         engine: Engine = _NoEngine()
 
-        def classify(work: list[Work]) -> None:
+        def classify(jobs: list[SlideJob]) -> None:
             nonlocal engine
-            tiles = sum(store_attributes(tile_store(folder, item))["tiles"] for item in work)
+            tiles = sum(store_attributes(tile_store(folder, job))["tiles"] for job in jobs)
             if tiles and isinstance(engine, _NoEngine):
                 compute = settings.compute(threads)
                 opened = open_engine(run.model.backbones, settings.model_folder, compute, tiles)
                 engine = stack.enter_context(opened)
-            classify_stores(run, work, folder, engine, cores)
+            classify_stores(run, jobs, folder, engine, cores)
 
         try:
-            classify([work for work in due if is_whole(tile_store(folder, work))])
+            classify([job for job in due if is_whole(tile_store(folder, job))])
         except StoreError as error:
             log.warning("%s The batch's remaining slides are tiled again.", error)
-        # What is left was over the tile budget, or its store was lost or damaged.
-        for work in due:
-            if not run.is_classified(work):
-                tile_slides(run, [work], folder, 1, cores)
-                if not run.is_classified(work):
-                    classify([work])
+        # What is left was over the tile budget, met a fault, or had its store lost or damaged.
+        for job in (job for job in due if not run.is_settled(job)):
+            for _, fault in tile_slides(run, [job], folder, 1, cores):
+                record_fault(run, job, fault)
+            try:
+                if not run.is_settled(job):
+                    classify([job])
+            except StoreError as error:
+                log.warning("%s", error)
+                record_fault(run, job, DAMAGED_STORE)
     remove(folder)

@@ -7,23 +7,28 @@ from pachi.datasets.demo import DEMO_NOTE
 from pachi.errors import JobError
 from pachi.pipeline.plan import Plan
 from pachi.reports.cohort import write_cohort_files
+from pachi.store.ownership import cohort_product
 
 log = logging.getLogger(__name__)
 
 
-def write_cohort(plan: Plan) -> None:
+def write_cohort(plan: Plan, after: str = "") -> None:
+    """``after`` is the run whose marker the job waited for. Later runs must name it again."""
     run, layout = plan.run, plan.run.settings.layout
+    receipts = [run.receipt(job) for job in plan.jobs]
     results = []
-    for work in plan.work:
-        if not run.is_fresh(work, receipt := run.receipt(work)):
+    for job, receipt in zip(plan.jobs, receipts, strict=True):
+        if not run.is_fresh(job, receipt):
             raise JobError(
-                f"The report of {work.slide.name} is missing or stale. Run the command again."
+                f"The report of {job.slide.name} is missing or stale. Run the command again."
             )
-        results.append((work.slide, receipt))
+        results.append((job.slide, receipt))
     note = "" if run.settings.slides else DEMO_NOTE
+    product = cohort_product(layout)
+    product.claim()
     counts = write_cohort_files(layout, run.model, run.rule, results, note)
+    product.seal(run.cohort_key(plan.jobs, receipts), after=after)
     remove(plan.scratch)
-    (plan.folder / "cohort.done").touch()
     log.info(
         "%s. See %s and %s.", counts, layout.cohort_files["cohort"], layout.cohort_files["page"]
     )

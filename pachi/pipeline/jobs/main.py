@@ -9,23 +9,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pachi.config import Settings
-from pachi.errors import InputError, PachiError
-from pachi.pipeline.errands import Errand
+from pachi.errors import PachiError
+from pachi.pipeline.dataset_job import DatasetJob
 from pachi.pipeline.plan import load_plan
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    from pachi.datasets.demo import write_demo
+    from pachi.pipeline.jobs.prepare import prepare_run
 
-    plan = load_plan(args.run)
-    settings = plan.run.settings
-    if not any(batch.classify for batch in plan.batches):
-        return
-    from pachi.models.engines.choice import prepare
-
-    if not settings.slides:
-        write_demo(Path(plan.work[0].slide.path))
-    prepare(plan.run.model.backbones, settings.model_folder, settings.compute())
+    prepare_run(load_plan(args.run))
 
 
 def _tile(args: argparse.Namespace) -> None:
@@ -49,53 +41,28 @@ def _report(args: argparse.Namespace) -> None:
 def _cohort(args: argparse.Namespace) -> None:
     from pachi.pipeline.jobs.cohort import write_cohort
 
-    write_cohort(load_plan(args.run))
+    write_cohort(load_plan(args.run), args.after.parent.name if args.after else "")
 
 
-def _verdict(args: argparse.Namespace) -> None:
+def _check_failures(args: argparse.Namespace) -> None:
     from pachi.pipeline.status import raise_for_failures
 
-    raise_for_failures(load_plan(args.run))
+    raise_for_failures(args.table)
 
 
 def _download(args: argparse.Namespace) -> None:
-    from pachi.datasets.download import ARCHIVES, download
+    from pachi.pipeline.jobs.datasets import download_inputs
 
-    download(ARCHIVES[args.folder.name], args.folder)
-
-
-def _fetch(args: argparse.Namespace) -> None:
-    from pachi.models.weights import find_weights
-
-    errand = Errand(args.kind, args.settings)
-    for name in errand.backbones:
-        try:
-            find_weights(name, Path(errand.given.weights) if errand.given.weights else None)
-        except InputError:
-            if not errand.benchmark:  # A benchmark leaves that backbone's cells empty.
-                raise
+    download_inputs(DatasetJob(args.target, args.settings))
 
 
-def _errand(args: argparse.Namespace) -> None:
-    errand = Errand(args.kind, args.settings)
-    errand.record(None)
-    if errand.benchmark:
-        from pachi.training.benchmarks.run import run_benchmark
+def _make(args: argparse.Namespace) -> None:
+    from pachi.pipeline.jobs.datasets import make_product
 
-        run_benchmark(errand.benchmark, errand.settings.training(args.threads))
-    elif errand.kind == "patches":
-        from pachi.pipeline.jobs.classify_patches import classify_patches
-
-        classify_patches(errand.settings, args.threads)
-    else:
-        from pachi.training.train import train
-
-        train(errand.settings.training(args.threads))
-    errand.record(args.key)
-    logging.getLogger(__name__).info("Wrote %s.", errand.product)
+    make_product(DatasetJob(args.target, args.settings), args.threads)
 
 
-def _patches_verdict(args: argparse.Namespace) -> None:
+def _check_patches(args: argparse.Namespace) -> None:
     from pachi.pipeline.jobs.classify_patches import raise_for_failed_patches
 
     raise_for_failed_patches(args.settings)
@@ -104,16 +71,8 @@ def _patches_verdict(args: argparse.Namespace) -> None:
 JOBS: dict[str, Callable[[argparse.Namespace], None]] = {
     job.__name__[1:]: job
     for job in (
-        _prepare,
-        _tile,
-        _classify,
-        _report,
-        _cohort,
-        _verdict,
-        _download,
-        _fetch,
-        _errand,
-        _patches_verdict,
+        *(_prepare, _tile, _classify, _report, _cohort, _check_failures),
+        *(_download, _make, _check_patches),
     )
 }
 
@@ -130,14 +89,8 @@ def set_up_process() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
-    for name, kind in {
-        "run": Path,
-        "batch": int,
-        "threads": int,
-        "folder": Path,
-        "kind": str,
-        "key": str,
-    }.items():
+    options = {"batch": int, "threads": int, "target": str}
+    for name, kind in (options | dict.fromkeys(("run", "after", "table"), Path)).items():
         parser.add_argument(f"--{name}", type=kind)
     parser.add_argument("--settings", type=lambda text: Settings(**json.loads(text)))
     args = parser.parse_args(arguments)

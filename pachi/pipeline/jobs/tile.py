@@ -1,10 +1,10 @@
 """The tile job: each slide in a child process, into a temporary store."""
 
 import logging
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from pachi._plumbing.files import folder_bytes, remove
 from pachi._plumbing.pixels import import_tiatoolbox
@@ -12,10 +12,10 @@ from pachi._plumbing.processes import Crash, isolated_map, usable_cores
 from pachi._plumbing.progress import progress
 from pachi._plumbing.versions import versions
 from pachi.datasets.demo import DEMO_FINGERPRINT
-from pachi.datasets.discovery import printable
 from pachi.datasets.fingerprint import UNREACHABLE, fingerprint
-from pachi.errors import JobError, NotJudged, PachiError, SlideError
-from pachi.pipeline.freshness import Run, Work
+from pachi.errors import DiskError, JobError, NotJudged, PachiError, SlideError
+from pachi.pipeline.freshness import RunConfig, SlideJob
+from pachi.pipeline.jobs.outcomes import provenance, record_failure
 from pachi.pipeline.plan import Plan
 from pachi.slides.grid import usable_mpp
 from pachi.slides.readers.formats import open_slide
@@ -29,36 +29,26 @@ from pachi.store.tiles import write_tiles
 log = logging.getLogger(__name__)
 
 _PROBE_BYTES = 8 * 2**20
+_GONE = "cannot be reached: it has been removed, or is a broken link."
 
 
-def tile_store(folder: Path, work: Work) -> Path:
-    return folder / f"{work.id}.zarr"
+class _Unsettled(JobError):
+    """The slide's files are gone, changing or unreadable. The message follows its name."""
 
 
-def provenance(run: Run, work: Work) -> dict[str, Any]:
-    """The attributes with which every store of a slide starts."""
-    return {
-        "slide": work.slide.name,
-        "path": work.slide.path,
-        "fingerprint": work.fingerprint,
-        "inputs": run.inputs(work, used_mpp_setting=False),
-        "model": run.model.to_json(),
-        "settings": asdict(run.settings),
-        "versions": versions(),
-        "tiles": 0,
-    }
+def tile_store(folder: Path, job: SlideJob) -> Path:
+    return folder / f"{job.id}.zarr"
 
 
-def _check_still_there(work: Work, read_through: bool) -> None:
+def _check_still_there(job: SlideJob, read_through: bool) -> None:
     """A lost file system or a file still being copied is no fault of the slide."""
-    if work.fingerprint == DEMO_FINGERPRINT:
+    if job.fingerprint == DEMO_FINGERPRINT:
         return
-    path = Path(work.slide.path)
-    if (now := fingerprint(work.slide)[0]) != work.fingerprint:
-        what = "can no longer be reached" if now == UNREACHABLE else "has changed during the run"
-        raise JobError(f"{path} {what}. Run the same command again.")
+    path = Path(job.slide.path)
+    if (now := fingerprint(job.slide)[0]) != job.fingerprint:
+        raise _Unsettled(_GONE if now == UNREACHABLE else "has changed during the run.")
     try:
-        for part in (path, *map(Path, work.slide.parts)) if read_through else ():
+        for part in (path, *map(Path, job.slide.parts)) if read_through else ():
             for file in filter(Path.is_file, (part, *part.glob("**/*"))):
                 with file.open("rb", buffering=0) as content:
                     while content.read(_PROBE_BYTES):
@@ -66,70 +56,70 @@ def _check_still_there(work: Work, read_through: bool) -> None:
     except PermissionError:
         return
     except OSError as error:
-        raise JobError(f"The file system failed under {path}: {error}.") from error
+        raise _Unsettled(f"lies on a file system that failed ({error.strerror}).") from error
 
 
-def record_verdict(run: Run, work: Work, error: SlideError, record: dict[str, Any]) -> None:
-    """Give a slide the store that says why it has no predictions."""
-    status = "no_call" if isinstance(error, NotJudged) else "failed"
-    reason = f"{printable(Path(work.slide.path).name)} {printable(str(error))}"
-    log.warning("%s: %s", status, reason)
-    verdict = {"status": status, "reason": reason, "tiles": 0}
-    with new_store(run.settings.layout.of("store", work.id), record | verdict):
-        pass
-
-
-def tile_slide(run: Run, work: Work, folder: Path, threads: int) -> None:
-    """Write the slide's tile store or, if the slide itself is at fault, its verdict."""
-    slide, record = work.slide, provenance(run, work)
+def tile_slide(run: RunConfig, job: SlideJob, folder: Path, threads: int) -> None:
+    """Write the slide's tile store or, if the slide itself is at fault, its failure."""
+    slide, record = job.slide, provenance(run, job)
     assert run.model.mpp
+    if job.fingerprint == UNREACHABLE:
+        raise _Unsettled(_GONE)
     try:
         source = open_slide(Path(slide.path))
         record["format"] = source.format
-        record["inputs"] = run.inputs(work, not slide.mpp and not usable_mpp(source.mpp))
+        record["inputs"] = run.inputs(job, not slide.mpp and not usable_mpp(source.mpp))
         reader = GridReader(source, run.model.mpp, slide.mpp, run.settings.mpp)
         record |= {"grid": asdict(reader.grid), "mpp_source": reader.mpp_source}
         survey = survey_slide(reader, Path(slide.roi) if slide.roi else None, threads)
         tiler = Tiler(reader, survey, Stain(**run.model.stain))
-        with new_store(tile_store(folder, work), record) as group:
+        with new_store(tile_store(folder, job), record) as group:
             if len(tiler.places):
                 write_tiles(group, len(tiler.places), tiler.tiles, threads)
             check_damage(survey)
-            _check_still_there(work, read_through=survey.is_damaged)
+            _check_still_there(job, read_through=survey.is_damaged)
             record |= {"stain": asdict(tiler.stain), "tiles": int(tiler.used.sum())}
             write_arrays(group, tiler.arrays)
     except SlideError as error:
         # A failure to open or to read may be the file system's. One of scale or stain cannot be.
         in_reading = "grid" in record or "format" not in record
-        _check_still_there(work, read_through=in_reading and not isinstance(error, NotJudged))
-        record_verdict(run, work, error, record)
+        _check_still_there(job, read_through=in_reading and not isinstance(error, NotJudged))
+        record_failure(run, job, error, record)
 
 
-def tile_slides(run: Run, slides: Iterable[Work], folder: Path, workers: int, threads: int) -> None:
-    """A crash costs one slide. The machine's faults are raised once the others have finished."""
+def tile_slides(
+    run: RunConfig, jobs: Iterable[SlideJob], folder: Path, workers: int, threads: int
+) -> list[tuple[SlideJob, str]]:
+    """Returns the slides whose fault may be the machine's, each with what happened."""
     faults = []
-    outcomes = isolated_map(lambda work: tile_slide(run, work, folder, threads), slides, workers)
-    for work, outcome in outcomes:
-        if isinstance(outcome, Crash) and not outcome.killed:
-            _check_still_there(work, read_through=True)
-            error = SlideError(f"crashed its reader ({outcome}). Copy or export it again.")
-            record_verdict(run, work, error, provenance(run, work))
+    outcomes = isolated_map(lambda job: tile_slide(run, job, folder, threads), jobs, workers)
+    for job, outcome in outcomes:
+        if isinstance(outcome, Crash) and outcome.killed:
+            faults.append((job, f"was killed by {outcome}, most likely for lack of memory."))
         elif isinstance(outcome, Crash):
-            faults.append(
-                f"{work.slide.name}: killed by {outcome}, most likely for lack of memory."
-            )
+            try:
+                _check_still_there(job, read_through=True)
+                error = SlideError(f"crashed its reader ({outcome}). Copy or export it again.")
+                record_failure(run, job, error, provenance(run, job))
+            except _Unsettled as unsettled:
+                faults.append((job, str(unsettled)))
+        elif isinstance(outcome, DiskError):
+            raise outcome
+        elif isinstance(outcome, _Unsettled):
+            faults.append((job, str(outcome)))
         elif isinstance(outcome, PachiError):
-            faults.append(f"{work.slide.name}: {outcome}")
-    if faults:
-        raise JobError("\n".join(["Tiling failed, through no fault of the slides:", *faults]))
+            faults.append((job, f"could not be tiled ({outcome})."))
+    if faults and run.settings.slides and not os.path.exists(run.settings.slides):
+        raise JobError(f"{run.settings.slides} can no longer be reached. Run again once it can.")
+    return faults
 
 
 def tile_batch(plan: Plan, batch: int, threads: int) -> None:
     run, folder = plan.run, plan.tile_folder(batch)
     due = [
-        work
-        for work in plan.batch_work(batch)
-        if not run.is_classified(work) and not is_whole(tile_store(folder, work))
+        job
+        for job in plan.batch_jobs(batch)
+        if not run.is_settled(job) and not is_whole(tile_store(folder, job))
     ]
     for leftover in folder.glob(".*"):
         remove(leftover)
@@ -137,16 +127,17 @@ def tile_batch(plan: Plan, batch: int, threads: int) -> None:
     versions()
     if run.model.stain["method"] == "vahadane":
         import_tiatoolbox("tools.stainextract", "Vahadane")
-    if any(work.slide.path.lower().endswith(".jp2") for work in due):
+    if any(job.slide.path.lower().endswith(".jp2") for job in due):
         import_tiatoolbox("wsicore.wsireader", "Reading JP2")
 
-    def within_budget() -> Iterable[Work]:
-        for number, work in enumerate(progress("Tiling", "slides", due)):
+    def within_budget() -> Iterable[SlideJob]:
+        for number, job in enumerate(progress("Tiling", "slides", due)):
             if folder_bytes(folder) > plan.batch_bytes:
                 log.info("Budget reached: the classify job tiles the last %d.", len(due) - number)
                 return
-            yield work
+            yield job
 
     cores = usable_cores(threads)
     workers = max(1, min(cores, len(due)))
-    tile_slides(run, within_budget(), folder, workers, cores // workers)
+    for job, fault in tile_slides(run, within_budget(), folder, workers, cores // workers):
+        log.warning("%s %s The classify job tries it again, by itself.", job.slide.name, fault)

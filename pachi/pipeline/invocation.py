@@ -1,0 +1,118 @@
+"""What Snakemake was asked to do. The only module that looks at its ``workflow`` object."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from pachi.config import PROJECT, Settings, defaults, load_settings
+from pachi.errors import PachiError
+from pachi.store.layout import Layout
+
+log = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def stops_cleanly(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Users' mistakes get their message. Snakemake would add a traceback to any other exception."""
+
+    @wraps(function)
+    def guarded(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **options)
+        except PachiError as error:
+            raise SystemExit(f"\npachi: {error}\n") from None
+
+    return guarded
+
+
+def is_standalone(workflow: Any) -> bool:
+    """False where another workflow includes this one, or uses it as a module."""
+    ours = {(PROJECT / name).resolve() for name in ("Snakefile", "workflow/Snakefile")}
+    return Path(workflow.main_snakefile).resolve() in ours
+
+
+def _own_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Another workflow's config holds that workflow's settings too."""
+    if isinstance(config.get("pachi"), Mapping):
+        return dict(config["pachi"])
+    ours = defaults()
+    for name in config.keys() - ours:
+        if close := get_close_matches(str(name).lower(), ours, 1, cutoff=0.8):
+            log.warning("%s is not a setting of pachi. Did you mean %s?", name, close[0])
+    return {name: value for name, value in config.items() if name in ours}
+
+
+class Invocation:
+    """Most of this is known only once the DAG is being built, after the Snakefile is read."""
+
+    def __init__(self, config: Mapping[str, Any], workflow: Any, rules: Any) -> None:
+        self._workflow, self._rules = workflow, rules
+        # A workflow that includes this one may well have an `all` of its own.
+        taken = workflow.modifier.is_main_snakefile() and workflow.is_rule("all")
+        self.all_rule = "pachi_all" if taken else "all"
+        config = config if is_standalone(workflow) else _own_part(config)
+        load_settings(config)
+        # As typed, so that odd characters in the working folder's name never reach the DAG.
+        self.results = os.path.normpath(os.path.expanduser(config.get("results") or "results"))
+        # A module's `prefix` is put before every path of its rules, so the jobs must write there.
+        prefixed = workflow.modifier.path_modifier.replace_prefix(f"{self.results}/")
+        self.prefixed = Layout(Path(prefixed))
+        self.settings: Settings = load_settings({**config, "results": prefixed})
+
+    @property
+    def is_main(self) -> bool:
+        """False in a cluster job, which reads the Snakefile again."""
+        return bool(self._workflow.is_main_process)
+
+    @property
+    def runs_jobs(self) -> bool:
+        """False for a dry run, `--dag`, `--summary` and the like, which must write nothing."""
+        workflow = self._workflow
+        return self.is_main and workflow.executor_plugin is not None and not workflow.dryrun
+
+    @property
+    def on_cluster(self) -> bool:
+        return bool(self._workflow.non_local_exec or self._workflow.remote_exec)
+
+    @property
+    def cores(self) -> int:
+        return int(self._workflow.resource_settings.cores or 1)
+
+    @property
+    def job_command(self) -> list[str]:
+        """Under conda, `python` is the job's own environment."""
+        methods = self._workflow.deployment_settings.deployment_method
+        python = "python" if any(method.name == "CONDA" for method in methods) else sys.executable
+        return [python, "-P", str(PROJECT / "workflow/scripts/job.py")]
+
+    def _name(self, rule: str) -> str:
+        """As the user types it, which a module's import may have changed."""
+        rule = self.all_rule if rule == "all" else rule
+        return str(getattr(self._rules, rule).rule.name)
+
+    def asks_for(self, rule: str) -> bool:
+        return self._name(rule) in self._workflow.dag_settings.targets
+
+    @cached_property
+    def _forced(self) -> set[str]:
+        asked = self._workflow.dag_settings
+        return {*asked.forcerun, *(asked.targets if asked.forcetargets else ())}
+
+    def forces(self, *rules: str) -> bool:
+        return self._workflow.dag_settings.forceall or any(
+            self._name(rule) in self._forced for rule in rules
+        )
+
+    @property
+    def forced_files(self) -> set[Path]:
+        return {Path(os.path.abspath(name)) for name in self._forced}
+
+    def limit(self, resource: str, count: int) -> None:
+        self._workflow.register_resource(resource, count)

@@ -1,0 +1,49 @@
+"""The prepare job: it clears away what no longer holds, and gets the network ready."""
+
+from pathlib import Path
+
+from pachi._plumbing.files import remove, remove_partials
+from pachi.datasets.demo import write_demo
+from pachi.pipeline.freshness import SlideJob
+from pachi.pipeline.plan import Batch, Plan
+from pachi.store.layout import EXPORTS, REPORTS, store_attributes
+from pachi.store.ownership import cohort_product
+
+
+def _withdraw(plan: Plan, batch: Batch, job: SlideJob) -> bool:
+    """Delete a slide's stale files. Returns whether the cohort's tables rest on any."""
+    run, layout = plan.run, plan.run.settings.layout
+    receipt = run.receipt(job)
+    outdated = plan.redo or not run.is_fresh(job, receipt)
+    stale = [*REPORTS] * outdated + ["store"] * plan.redo
+    if batch.classify:
+        record = store_attributes(layout.of("store", job.id))
+        if plan.redo or not run.is_current(job, record):
+            stale += EXPORTS
+        if not run.same_pixels(job, record.get("inputs", {})):
+            stale.append("tile_store")
+    run.product(job).remove(layout.of(kind, job.id) for kind in stale)
+    remove(layout.of("receipt", job.id))
+    return outdated and bool(receipt)
+
+
+def clear_stale(plan: Plan) -> None:
+    layout = plan.run.settings.layout
+    slides = [(batch, plan.jobs[place]) for batch in plan.batches for place in batch.slides]
+    if sum(_withdraw(plan, batch, job) for batch, job in slides):
+        cohort_product(layout).remove(layout.cohort_files.values())
+    remove(plan.scratch)
+    for folder in (layout.root, *layout.slide_folders):
+        remove_partials(folder)
+
+
+def prepare_run(plan: Plan) -> None:
+    clear_stale(plan)
+    if not any(batch.classify for batch in plan.batches):
+        return
+    from pachi.models.engines.choice import prepare
+
+    settings = plan.run.settings
+    if not settings.slides:
+        write_demo(Path(plan.jobs[0].slide.path))
+    prepare(plan.run.model.backbones, settings.model_folder, settings.compute())

@@ -1,0 +1,183 @@
+"""Which files in a results folder pachi made. Only those may be replaced or deleted."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pachi._plumbing.files import file_digest, read_json, remove, write_json
+from pachi.errors import refuse
+from pachi.store.layout import REPORTS, SLIDE_FILES, Layout, store_attributes
+
+_RELEASED_TABLES = {
+    "cohort.csv": b"slide,id,patient,status,",
+    "patients.csv": b"patient,",
+    "foci.csv": b"slide,focus,",
+    "index.html": b"<!doctype html>",
+    "patches.csv": b"path,label,predicted,",
+}
+_RELEASED_FOLDERS = {"validation": {"metrics.csv", "confusion.csv", "performance.png"}}
+
+
+def _signature(path: Path) -> str | list[str]:
+    """A file's hash, or the names in a folder. Times would not outlast a copy."""
+    try:
+        if path.is_dir():
+            return sorted(name for name in os.listdir(path) if name[0] != ".")
+        return file_digest(path)
+    except OSError:
+        return "unreadable"
+
+
+def _describes_itself(path: Path) -> bool:
+    """Stores, models and the feature cache are known by what they hold."""
+    if path.suffix == ".zarr":
+        return {"inputs", "versions", "format_version"} <= set(store_attributes(path))
+    if path.parent.name == "models":
+        return {"format_version", "backbones"} <= set(read_json(path / "model.json"))
+    return path.name == "features" and any(
+        re.search("[0-9a-f]{16}", entry.name) for entry in path.glob("*")
+    )
+
+
+@dataclass(frozen=True)
+class Product:
+    """Files that are made together, and pachi's record of having made them.
+
+    A job calls ``claim`` before it writes and ``seal`` afterwards, so what a kill leaves between
+    the two is still known to be pachi's.
+    """
+
+    layout: Layout
+    name: str
+    paths: Sequence[Path]
+
+    @property
+    def _record_file(self) -> Path:
+        return self.layout.state / "made" / f"{self.name}.json"
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self._record_file)
+
+    def _relative(self, path: Path) -> str:
+        return str(path.relative_to(self.layout.root))
+
+    def _made_before_records(self, path: Path) -> bool:
+        """Release 0.1 kept no such records, so its files are known by their shape."""
+        state = self.layout.state
+        if not ((state / "receipts").is_dir() or (state / "errands").is_dir()):
+            return False
+        if path.is_dir():
+            names = set(_signature(path))
+            is_benchmark = path.parent.name == "benchmarks" and "results.md" in names
+            return is_benchmark or names <= _RELEASED_FOLDERS.get(path.name, set())
+        if path.name not in _RELEASED_TABLES or not os.access(path, os.R_OK):
+            return False
+        with path.open("rb") as file:
+            return file.read(100).lower().startswith(_RELEASED_TABLES[path.name])
+
+    def _obstacle(self, path: Path, record: dict[str, Any]) -> str | None:
+        if not os.path.lexists(path):
+            folders = (self.layout.root / up for up in Path(self._relative(path)).parents)
+            files = (up for up in folders if os.path.lexists(up) and not up.is_dir())
+            return next((f"{file} is not a folder." for file in files), None)
+        files_made = record.get("files", {})
+        if _describes_itself(path) or (made := files_made.get(self._relative(path), [])) is None:
+            return None
+        now = _signature(path)
+        if now == made or (isinstance(now, list) and set(now) <= set(made)):
+            return None
+        if made:
+            return f"{path} has been changed or added to since pachi wrote it."
+        if not record and self._made_before_records(path):
+            return None
+        return f"{path} was not made by pachi."
+
+    def obstacles(self) -> list[str]:
+        """What lies where these files go, and is not pachi's to replace."""
+        record = self.record()
+        return list(filter(None, (self._obstacle(path, record) for path in self.paths)))
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        """Delete those of ``paths`` that pachi made."""
+        record = self.record()
+        for path in [p for p in paths if os.path.lexists(p) and not self._obstacle(p, record)]:
+            remove(path)
+
+    def claim(self) -> None:
+        refuse_obstacles(self.layout, self.obstacles())
+        files = self.record().get("files", {}) | dict.fromkeys(map(self._relative, self.paths))
+        write_json(self._record_file, {"files": files})
+
+    def seal(self, key: str | None = None, **notes: Any) -> None:
+        """Record the files as they now are, and the ``key`` of what they were made from."""
+        files = self.record().get("files", {})
+        files |= {self._relative(path): _signature(path) for path in self.paths}
+        files = {name: made for name, made in files.items() if (self.layout.root / name).exists()}
+        write_json(self._record_file, {"files": files, "key": key, **notes})
+
+    def expire(self) -> None:
+        if record := self.record():
+            write_json(self._record_file, record | {"key": None})
+
+    def is_current(self, key: str) -> bool:
+        record = self.record()
+        return record.get("key") == key and all(
+            (self.layout.root / name).exists() for name in record["files"]
+        )
+
+
+@dataclass(frozen=True)
+class SlideProduct(Product):
+    slide_id: str
+
+    def _made_before_records(self, path: Path) -> bool:
+        store = store_attributes(self.layout.of("store", self.slide_id))
+        receipt = read_json(self.layout.of("receipt", self.slide_id))
+        kinds = receipt.get("files") or (SLIDE_FILES if store and "run" not in store else ())
+        return any(self.layout.of(kind, self.slide_id) == path for kind in kinds)
+
+    def claim(self) -> None:
+        """Also takes over the exports of release 0.1 that this run does not ask for."""
+        if not self.record():
+            every = (self.layout.of(kind, self.slide_id) for kind in SLIDE_FILES)
+            old = [path for path in every if path.exists() and self._made_before_records(path)]
+            if old:
+                Product(self.layout, self.name, old).seal()
+        super().claim()
+
+
+def slide_product(layout: Layout, slide_id: str, extras: Iterable[str] = ()) -> Product:
+    """A slide's reports and store, and the kinds in ``extras``."""
+    paths = [layout.of(kind, slide_id) for kind in (*REPORTS, "store", *extras)]
+    return SlideProduct(layout, f"slides/{slide_id}", paths, slide_id)
+
+
+def cohort_product(layout: Layout) -> Product:
+    return Product(layout, "cohort", [*layout.cohort_files.values(), layout.root / "validation"])
+
+
+def inputs_among(outputs: Iterable[Path], inputs: Iterable[str]) -> Iterator[str]:
+    """Inputs that are outputs too, or lie inside one, by whatever links they are named."""
+    folders: dict[Path, str] = {}
+    places = set()
+    for path in outputs:
+        if (parent := path.parent) not in folders:
+            folders[parent] = os.path.realpath(parent)
+        places.add(os.path.join(folders[parent], path.name))
+    for given in inputs:
+        place = os.path.realpath(given)
+        while place not in places and place != os.path.dirname(place):
+            place = os.path.dirname(place)
+        if place in places:
+            yield f"{given} is an input of this run, which would replace {place}."
+
+
+def refuse_obstacles(layout: Layout, obstacles: Iterable[str]) -> None:
+    refuse(
+        f"The results folder {layout.root}",
+        list(dict.fromkeys(obstacles)),
+        "pachi replaces only what it made. Move these away, or choose another results=.",
+    )
