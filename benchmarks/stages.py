@@ -22,6 +22,12 @@ from pachi.pipeline.jobs.tile import tile_store
 from pachi.store.layout import store_attributes
 
 JOB = [sys.executable, ROOT / "workflow/scripts/job.py"]
+OWN_WORKFLOW = f"""
+include: "{ROOT}/workflow/Snakefile"
+
+rule own:
+    input: PACHI.slide_files("report")
+"""
 
 
 class _NoOp:
@@ -95,7 +101,7 @@ def many_slides(bench: Bench) -> None:
             if path.is_file()
         }
 
-    before, receipt = written(), read_json(next(config["results"].glob(".pachi/receipts/*")))
+    before = written()
     os.link(bench.work / "tiny.svs", slides / "new.svs")
     added = snakemake(bench.work, slides=slides, **config)
     changed = len(before.items() - written().items())
@@ -110,6 +116,11 @@ def many_slides(bench: Bench) -> None:
         "",
     )
 
+
+def dry_runs(bench: Bench) -> None:
+    row("What", "Seconds", "Figure")
+    snakemake(bench.work, slides=bench.tiny_slides(1), results=bench.fresh())
+    receipt = read_json(next(bench.work.glob("results/.pachi/receipts/*")))
     slides = bench.tiny_slides(10_000)
     for what, extra in (
         ("", {}),
@@ -120,6 +131,10 @@ def many_slides(bench: Bench) -> None:
     ):
         dry = snakemake(bench.work, "--dry-run", slides=slides, results=bench.fresh(), **extra)
         row(f"A dry run of 10,000 slides{what}", f"{dry.seconds:.1f}", f"{dry.peak_gb:.2f} GB")
+    (own := bench.work / "own.smk").write_text(OWN_WORKFLOW)
+    command = [sys.executable, "-m", "snakemake", "--dry-run", "-s", own, "--cores", 16]
+    dry = timed([*command, "--config", f"slides={slides}", f"results={bench.fresh()}"], bench.work)
+    row("The same, under a rule on every report", f"{dry.seconds:.1f}", f"{dry.peak_gb:.2f} GB")
     plan = bench.plan(slides)
     for work in plan.jobs:
         write_json(plan.run.settings.layout.of("receipt", work.id), receipt)

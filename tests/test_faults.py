@@ -195,7 +195,8 @@ def test_damaged_files_of_several_formats_leave_the_others_their_rows(job):
     (slides / "other.vsi").write_bytes(bytes(100))
     rows = run(**job)
     assert rows.pop("sound")["status"] == "ok"
-    assert {"wide", "profile", "other"} < set(rows)
+    assert set(rows) == {"wide", "profile", "other", "cut"}
+    assert rows["cut"]["status"] == rows["other"]["status"] == "failed"
     assert all(row["status"] == "ok" or row["reason"] for row in rows.values())
 
 

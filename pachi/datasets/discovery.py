@@ -19,8 +19,8 @@ SLIDE_SUFFIXES = (
 )
 # These get a row too, whose reason says how to convert them.
 UNREAD_SUFFIXES = (
-    *(".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".mds", ".mdsx", ".tmap", ".ibl", ".zyp"),
-    *(".zvi", ".lif", ".nd2", ".oir", ".ims"),
+    *(".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".mds", ".mdsx", ".tmap"),
+    *(".zvi", ".lif", ".nd2", ".oir"),
 )
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
 _ALL_SUFFIXES = (*SLIDE_SUFFIXES, *UNREAD_SUFFIXES, ".dcm", ".zarr", *PICTURE_SUFFIXES)
@@ -70,7 +70,7 @@ def _is_zarr(folder: Path) -> bool:
     return folder.suffix.lower() == ".zarr"
 
 
-def _series_of(path: Path) -> str:
+def _series_of(path: Path) -> str | None:
     from pydicom.filereader import read_partial
 
     try:
@@ -78,15 +78,19 @@ def _series_of(path: Path) -> str:
             header = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_TAG)
         return str(header.SeriesInstanceUID)
     except Exception:  # pydicom raises many kinds for a file that is cut short.
-        return path.name  # A slide of its own, which will fail with its own reason.
+        return None
 
 
 def _dicom_series(folder: Path, names: list[str]) -> list[list[Path]]:
-    series = defaultdict(list)
+    series: dict[str | None, list[Path]] = defaultdict(list)
     for name in names:
         if name.lower().endswith(".dcm") and not name.startswith("."):
             series[_series_of(folder / name)].append(folder / name)
-    return list(series.values())
+    damaged = series.pop(None, [])
+    if damaged and len(series) <= 1:
+        # It leads the folder's one slide, which then fails: the rest may lack the finest level.
+        return [[*damaged, *next(iter(series.values()), [])]]
+    return [*series.values(), *([file] for file in damaged)]
 
 
 def _slide_at(path: Path) -> Slide:

@@ -12,7 +12,7 @@ from pachi.errors import InputError
 from pachi.models.description import read_description
 from pachi.pipeline.freshness import RESULTS_VERSION
 from pachi.pipeline.targets import benchmark_dataset, unused
-from pachi.store.ownership import Product, inputs_among, refuse_obstacles
+from pachi.store.ownership import Product, refuse_obstacles
 from pachi.training.inputs import backbones_needed, inputs_key
 
 
@@ -75,9 +75,7 @@ class DatasetJob:
 
     def refuse_obstacles(self) -> None:
         data = self.settings.pick("patches", "slides", "bach", "breakhis", "data").values()
-        obstacles = list(inputs_among(self.product.paths, filter(None, data)))
-        obstacles += [each for p in (self.product, *self.side_products) for each in p.obstacles()]
-        refuse_obstacles(self.given.layout, obstacles)
+        refuse_obstacles([self.product, *self.side_products], filter(None, data))
 
     def key(self) -> str:
         """Changes when the product would. Listing the data also reports its problems early."""

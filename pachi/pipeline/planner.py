@@ -19,7 +19,7 @@ from pachi.errors import InputError, refuse
 from pachi.models.engines.devices import gpu_count
 from pachi.pipeline.freshness import RunConfig, SlideJob, slide_model
 from pachi.pipeline.plan import PLAN_FILE, Batch, Plan, last_number, next_number, save_plan
-from pachi.store.ownership import cohort_product, inputs_among, refuse_obstacles
+from pachi.store.ownership import cohort_product, refuse_obstacles
 
 MAX_BATCH_SLIDES = 100
 MAX_REPORT_BATCH_SLIDES = 500
@@ -103,10 +103,7 @@ class Planner:
         run, jobs = self.plan.run, self.plan.jobs
         products = [run.product(jobs[place]) for place, _ in self.due.values()]
         products.append(cohort_product(run.settings.layout))
-        outputs = (path for product in products for path in product.paths)
-        inputs = _input_files(run.settings, [job.slide for job in jobs])
-        obstacles = [obstacle for product in products for obstacle in product.obstacles()]
-        refuse_obstacles(run.settings.layout, [*inputs_among(outputs, inputs), *obstacles])
+        refuse_obstacles(products, _input_files(run.settings, [job.slide for job in jobs]))
 
     @cached_property
     def tables_are_current(self) -> bool:

@@ -79,10 +79,6 @@ class Product:
             return file.read(100).lower().startswith(_RELEASED_TABLES[path.name])
 
     def _obstacle(self, path: Path, record: dict[str, Any]) -> str | None:
-        if not os.path.lexists(path):
-            folders = (self.layout.root / up for up in Path(self._relative(path)).parents)
-            files = (up for up in folders if os.path.lexists(up) and not up.is_dir())
-            return next((f"{file} is not a folder." for file in files), None)
         files_made = record.get("files", {})
         if _describes_itself(path) or (made := files_made.get(self._relative(path), [])) is None:
             return None
@@ -97,8 +93,9 @@ class Product:
 
     def obstacles(self) -> list[str]:
         """What lies where these files go, and is not pachi's to replace."""
-        record = self.record()
-        return list(filter(None, (self._obstacle(path, record) for path in self.paths)))
+        present = list(filter(os.path.lexists, self.paths))
+        record = self.record() if present else {}
+        return list(filter(None, (self._obstacle(path, record) for path in present)))
 
     def remove(self, paths: Iterable[Path]) -> None:
         """Delete those of ``paths`` that pachi made."""
@@ -107,7 +104,7 @@ class Product:
             remove(path)
 
     def claim(self) -> None:
-        refuse_obstacles(self.layout, self.obstacles())
+        refuse_obstacles([self])
         files = self.record().get("files", {}) | dict.fromkeys(map(self._relative, self.paths))
         write_json(self._record_file, {"files": files})
 
@@ -159,14 +156,8 @@ def cohort_product(layout: Layout) -> Product:
     return Product(layout, "cohort", [*layout.cohort_files.values(), layout.root / "validation"])
 
 
-def inputs_among(outputs: Iterable[Path], inputs: Iterable[str]) -> Iterator[str]:
+def _inputs_among(places: set[str], inputs: Iterable[str]) -> Iterator[str]:
     """Inputs that are outputs too, or lie inside one, by whatever links they are named."""
-    folders: dict[Path, str] = {}
-    places = set()
-    for path in outputs:
-        if (parent := path.parent) not in folders:
-            folders[parent] = os.path.realpath(parent)
-        places.add(os.path.join(folders[parent], path.name))
     for given in inputs:
         place = os.path.realpath(given)
         while place not in places and place != os.path.dirname(place):
@@ -175,9 +166,18 @@ def inputs_among(outputs: Iterable[Path], inputs: Iterable[str]) -> Iterator[str
             yield f"{given} is an input of this run, which would replace {place}."
 
 
-def refuse_obstacles(layout: Layout, obstacles: Iterable[str]) -> None:
+def refuse_obstacles(products: Sequence[Product], inputs: Iterable[str] = ()) -> None:
+    """Raise InputError if making ``products`` would harm a user's file or one of ``inputs``."""
+    outputs = [os.path.split(path) for product in products for path in product.paths]
+    folders = {folder: os.path.realpath(folder) for folder in {folder for folder, _ in outputs}}
+    above = sorted({up for folder in map(Path, folders) for up in (folder, *folder.parents)})
+    obstacles = [
+        *(f"{up} is not a folder." for up in above if os.path.lexists(up) and not up.is_dir()),
+        *_inputs_among({f"{folders[folder]}/{name}" for folder, name in outputs}, inputs),
+        *(obstacle for product in products for obstacle in product.obstacles()),
+    ]
     refuse(
-        f"The results folder {layout.root}",
+        f"The results folder {products[0].layout.root}",
         list(dict.fromkeys(obstacles)),
         "pachi replaces only what it made. Move these away, or choose another results=.",
     )

@@ -1,6 +1,10 @@
+import os
 import runpy
 
-runpy.run_path(str(workflow.current_basedir.join("../scripts/job.py")))
+# A clone uses its own package. A Snakefile that is read from a git host uses the installed one.
+PACHI_LOADER = str(workflow.current_basedir.join("../scripts/job.py"))
+if os.path.isfile(PACHI_LOADER):
+    runpy.run_path(PACHI_LOADER)
 
 from pachi.config import PROJECT as PACHI_PROJECT
 from pachi.pipeline.invocation import is_standalone

@@ -40,7 +40,8 @@ def reason_for(slide: Slide, problem: str) -> str:
     paths = {spell(file) for file in files for spell in (str, os.path.realpath)}
     names = paths | {os.path.basename(path) for path in paths}
     names |= {os.path.dirname(path) for path in paths} - {"/"}
-    names |= {stem for path in paths if len(stem := os.path.basename(path).split(".")[0]) > 3}
+    if len(stem := os.path.basename(slide.path).partition(".")[0]) > 3:
+        names.add(stem)
     names |= {repr(name)[1:-1] for name in names}
     known = "|".join(map(re.escape, sorted(names - {slide.name}, key=len, reverse=True)))
     problem = re.sub(rf"(?<!\w)(?:{known})(?!\w)(?:/[^\s'\"]*)?", "[file]", problem)

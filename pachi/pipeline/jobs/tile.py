@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -128,7 +129,8 @@ def tile_batch(plan: Plan, batch: int, threads: int) -> None:
     if run.model.stain["method"] == "vahadane":
         import_tiatoolbox("tools.stainextract", "Vahadane")
     if any(job.slide.path.lower().endswith(".jp2") for job in due):
-        import_tiatoolbox("wsicore.wsireader", "Reading JP2")
+        with suppress(PachiError):  # Then that slide fails with the reason, and no other.
+            import_tiatoolbox("wsicore.wsireader", "Reading JP2")
 
     def within_budget() -> Iterable[SlideJob]:
         for number, job in enumerate(progress("Tiling", "slides", due)):
