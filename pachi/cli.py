@@ -41,7 +41,10 @@ def _run(args: argparse.Namespace, passed_on: list[str]) -> int:
         f"{name}={','.join(value) if isinstance(value, list) else '' if value is None else value}"
         for name, value in settings.pick(*config).items()
     ]
-    command = [sys.executable, "-m", "snakemake", *filter(None, [args.target]), *passed_on]
+    target = args.target
+    if target and "/" in target and "results" in config:  # Snakemake matches paths as spelt.
+        target = os.path.abspath(target)
+    command = [sys.executable, "-m", "snakemake", *filter(None, [target]), *passed_on]
     command += ["--snakefile", str(PROJECT / "workflow/Snakefile")]
     if not any(option.startswith("--workflow-profile") for option in passed_on):
         # By name, or a profiles/default in the working folder would be taken for it.
@@ -81,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("path", nargs="?", help="a slide, a folder or a sheet (default: the demo)")
     run.add_argument("--results", metavar="DIR", help="where results go (default: results)")
-    run.add_argument("--target", help="another target, such as train or benchmark_bach")
+    run.add_argument("--target", help="another target, such as train or results/reports/S1.csv")
     check = command("check", "Find a cohort's problems, and estimate its tiles, time and disk.")
     check.add_argument("path", help="a slide, a folder or a sheet")
     for shared in (run, check):

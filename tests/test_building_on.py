@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from support import ROOT, cohort, execute, run, snakemake, snapshot
+from support import ROOT, cohort, execute, read_csv, run, snakemake, snapshot
 from synthetic import write_slide
 
 SNAKEFILE = str(ROOT / "workflow/Snakefile")
@@ -159,6 +159,36 @@ def test_forcing_a_rule_or_a_file_redoes_it(tmp_path, two):
     assert "reports/S2.csv" in one
     assert not [name for name in one if "S1" in name or "stores" in name]
     assert {"stores/S1.zarr/zarr.json", "cohort.csv"} < redone("--forcerun", "classify")
+
+
+def test_the_manuals_module_runs_as_it_is_printed(tmp_path, two):
+    text = (ROOT / "docs/extending.md").read_text().split("```python")[1].partition("```")[0]
+    (tmp_path / "pachi").symlink_to(ROOT)
+    (tmp_path / "slides").rename(tmp_path / "scans")
+    own_workflow(tmp_path, text, "--config", *(f"{n}={two[n]}" for n in ("model", "weights")))
+    assert {row["slide"] for row in read_csv(tmp_path / "all_reports.csv")} == {"S1", "S2"}
+
+
+def test_a_slide_that_is_named_after_a_checkpoint_is_not_served_stale(tmp_path, two):
+    run(**two | {"results": tmp_path / "results"})
+    for name in ("S1", "S2"):
+        write_slide(tmp_path / f"slides/{name}.svs", "XX", "XX")
+    text = f"""
+config.update({two!r})
+
+rule all:
+    input: lambda _: f"results/reports/{{open(checkpoints.pick.get().output[0]).read()}}.csv"
+
+include: {SNAKEFILE!r}
+
+checkpoint pick:
+    input: "results/reports/S1.csv"
+    output: "picked"
+    shell: "printf S2 > {{output}}"
+"""
+    own_workflow(tmp_path, text)
+    report = read_csv(tmp_path / "results/reports/S2.csv")
+    assert next(row["class"] for row in report if row["called"] == "true") == "invasive"
 
 
 def test_cpu_jobs_keep_the_users_partition(tmp_path, two):

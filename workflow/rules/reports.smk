@@ -5,6 +5,8 @@ rule report_slides:
     """Call each slide of a batch, and write its tables, pictures and page."""
     input:
         predictions=PACHI.predictions,
+        # For a batch that a checkpoint adds once `prepare` has run.
+        stamp=PACHI.stamp,
     output:
         done=touch(f"{PACHI.batch_markers}/report-{{batch}}.done"),
     log:
