@@ -15,6 +15,7 @@ import pachi
 from pachi._plumbing.files import folder_bytes, read_json, write_json
 from pachi._plumbing.pixels import Array
 from pachi.datasets.images import at_scale, cut_tiles
+from pachi.models.description import Description
 from pachi.pipeline.jobs.classify import classify_stores
 from pachi.pipeline.jobs.cohort import write_cohort
 from pachi.pipeline.jobs.report import report_slide
@@ -35,13 +36,16 @@ class _NoOp:
 
     name = "no-op"
 
+    def __init__(self, model: Description) -> None:
+        self._classes = [len(task.classes) for task in model.tasks.values()]
+
     def run(self, batches: Iterable[Array], maps: bool = False) -> Iterator[dict[str, Array]]:
         rng = np.random.default_rng(0)
         for tiles in batches:
-            parts = [rng.dirichlet(np.ones(classes), len(tiles)) for classes in (4, 8)]
+            parts = [rng.dirichlet(np.ones(classes), len(tiles)) for classes in self._classes]
             yield {
                 "probabilities": np.hstack(parts).astype(np.float32),
-                "evidence": rng.random((len(tiles), 4, 4, 4), np.float32),
+                "evidence": rng.random((len(tiles), self._classes[0], 4, 4), np.float32),
                 "distance": np.ones(len(tiles), np.float32),
             }
 
@@ -62,11 +66,12 @@ def large_slides(bench: Bench) -> None:
         )
         tiles = store_attributes(next(plan.tile_folder(0).iterdir()))["tiles"]
         row(name, tiles, f"{job.seconds:.1f}", f"{job.peak_gb:.2f} GB")
-    folder, (work,) = plan.tile_folder(0), plan.jobs
-    batch = [replace(work, slide=replace(work.slide, name=f"copy-{n}")) for n in range(5)]
+    folder, (job,) = plan.tile_folder(0), plan.jobs
+    batch = [replace(job, slide=replace(job.slide, name=f"copy-{n}")) for n in range(5)]
     for copy in batch:
-        shutil.copytree(tile_store(folder, work), tile_store(folder, copy))
-    seconds = seconds_of(lambda: classify_stores(plan.run, [work, *batch], folder, _NoOp(), CORES))
+        shutil.copytree(tile_store(folder, job), tile_store(folder, copy))
+    engine = _NoOp(plan.run.model)
+    seconds = seconds_of(lambda: classify_stores(plan.run, [job, *batch], folder, engine, CORES))
     for copy in batch:
         shutil.rmtree(plan.run.settings.layout.of("store", copy.id))
     row(
@@ -136,8 +141,8 @@ def dry_runs(bench: Bench) -> None:
     dry = timed([*command, "--config", f"slides={slides}", f"results={bench.fresh()}"], bench.work)
     row("The same, under a rule on every report", f"{dry.seconds:.1f}", f"{dry.peak_gb:.2f} GB")
     plan = bench.plan(slides)
-    for work in plan.jobs:
-        write_json(plan.run.settings.layout.of("receipt", work.id), receipt)
+    for job in plan.jobs:
+        write_json(plan.run.settings.layout.of("receipt", job.id), receipt)
     seconds = seconds_of(lambda: write_cohort(plan))
     row(
         "cohort.csv and index.html for them",
