@@ -36,7 +36,7 @@ def _describes_itself(path: Path) -> bool:
     if path.suffix == ".zarr":
         return {"inputs", "versions", "format_version"} <= set(store_attributes(path))
     if path.parent.name == "models":
-        return {"format_version", "backbones"} <= set(read_json(path / "model.json"))
+        return "format_version" in read_json(path / "model.json")
     return path.name == "features" and any(
         re.search("[0-9a-f]{16}", entry.name) for entry in path.glob("*")
     )
