@@ -13,6 +13,10 @@ from pydicom.encaps import encapsulate
 from pydicom.uid import JPEGBaseline8Bit, VLWholeSlideMicroscopyImageStorage, generate_uid
 
 from pachi.slides.pyramid import write_pyramid
+from pachi.slides.readers.formats import open_slide
+from pachi.slides.stain import default_target
+from pachi.slides.survey import GridReader, survey_slide
+from pachi.slides.tiling import Tiler
 
 MPP = 1.3
 TILE = 224
@@ -57,6 +61,15 @@ def write_slide(path, *rows, seed=0):
     return write_pyramid(path, section(*(rows or ("nn", "nn")), seed=seed), MPP)
 
 
+def surveyed(path, model_mpp=MPP):
+    """A slide's reader, and its survey once every tile has been looked at."""
+    reader = GridReader(open_slide(path), model_mpp, None, None)
+    survey = survey_slide(reader, None, 1)
+    tiler = Tiler(reader, survey, default_target("none"))
+    tiler.tiles(slice(0, len(tiler.places)))
+    return reader, survey
+
+
 def real_picture():
     """The H&E picture that tiatoolbox carries."""
     folder = Path(find_spec("tiatoolbox").origin).parent
@@ -94,12 +107,17 @@ def _dataset(**values):
     return dataset
 
 
-def write_dicom(folder, pixels, mpp, stem="level"):
+def write_dicom(folder, pixels, mpp, stem="level", padded=False):
     folder.mkdir(parents=True, exist_ok=True)
     series = generate_uid()
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     for number, factor in enumerate((1, 4)):
         image, frames = Image.fromarray(pixels).reduce(factor), []
+        if padded:
+            whole = tuple(side + -side % 256 for side in image.size)
+            image = image.transform(
+                whole, Image.Transform.EXTENT, (0, 0, *whole), fillcolor=(GLASS,) * 3
+            )
         for y in range(0, image.height, 256):
             for x in range(0, image.width, 256):
                 frames.append(io.BytesIO())

@@ -3,16 +3,22 @@
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 from support import DATA, needs_data, run
+from synthetic import surveyed
 
+from pachi.errors import NotJudged
 from pachi.slides.glass import find_lighting
 from pachi.slides.ink import find_ink
 from pachi.slides.pyramid import write_pyramid
+from pachi.slides.quality import Tile
 from pachi.slides.stain_checks import check_stain
 from pachi.slides.tissue import INK, TISSUE, find_tissue
 from pachi.store.predictions import Predictions
 
 pytestmark = needs_data
+SCANS = ["appendix", "breast-lobular", "fat-necrosis", "granulation", "liver", "lymph-nodes"]
+SCANS += ["pancreas-carcinoma", "scar", "skin"]
 
 
 def picture(name):
@@ -39,6 +45,42 @@ def test_pen_is_excluded_and_the_tissue_beside_it_is_kept(name):
     print(f"{name}: {excluded:.1%} of pen excluded, {lost:.1%} of tissue lost")
     assert excluded >= 0.9
     assert lost <= 0.05
+
+
+def test_black_pen_over_tissue_is_found_in_a_thumbnail():
+    """The rings and the clean tissue are model-labelled, by their brightness."""
+    rgb = picture("black-pen-over-tissue")
+    middle = np.s_[150:410, 110:420]
+    smooth = ndimage.median_filter(rgb[..., 0], 3)[middle]
+    rings = smooth < 110
+    clean = (smooth > 140) & ~ndimage.binary_dilation(smooth < 125, iterations=2)
+    clean &= plainly_stained(rgb)[middle]
+    mask = mask_of(rgb)[middle]
+    found, lost = (mask[rings] == INK).mean(), (mask[clean] != TISSUE).mean()
+    print(f"black pen: {found:.1%} of pen excluded, {lost:.1%} of tissue lost")
+    assert found >= 0.9
+    assert lost <= 0.03
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_a_scan_has_no_ink_and_all_its_tissue_is_accounted_for(name):
+    _, survey = surveyed(DATA / "scans" / f"{name}.tif", 1.1)
+    mask = (survey.mask == TISSUE).mean() * survey.tiles.size
+    assert not (survey.mask == INK).any()
+    assert survey.coverage[survey.tiles != Tile.GLASS].sum() == pytest.approx(mask, rel=0.001)
+    assert survey.coverage[np.isin(survey.tiles, (Tile.USED, Tile.FAT))].sum() > 0.97 * mask
+
+
+def test_a_pas_stain_is_not_judged():
+    with pytest.raises(NotJudged, match="PAS"):
+        surveyed(DATA / "scans/liver-pas.tif", 1.1)
+
+
+def test_deeply_stained_carcinoma_is_not_ink(tmp_path):
+    for name in ("469387_0", "496639_2"):
+        pixels = np.asarray(Image.open(DATA / "bcnb" / f"{name}.jpg"))
+        _, survey = surveyed(write_pyramid(tmp_path / "a.svs", pixels, 0.92), 1.1)
+        assert not (survey.mask == INK).any()
 
 
 def test_the_faint_slide_keeps_its_tissue():

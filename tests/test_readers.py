@@ -167,7 +167,7 @@ def test_no_pixel_size_is_taken_from_a_picture_or_made_up(tmp_path):
 
 
 def test_a_plain_image_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_source, "MAX_PLAIN_PIXELS", 1000)
+    monkeypatch.setattr(image_source, "MAX_WHOLE_PIXELS", 1000)
     Image.fromarray(PICTURE).save(tmp_path / "a.jpg")
     with pytest.raises(SlideError, match="Save it as a tiled TIFF"):
         open_slide(tmp_path / "a.jpg")

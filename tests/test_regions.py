@@ -88,7 +88,7 @@ def test_any_json_gives_valid_areas_or_a_clear_error(tmp_path_factory, document)
     try:
         areas = read_regions(path)
     except SlideError as error:
-        assert "any.geojson" in str(error)
+        assert "region file" in str(error) and "any." not in str(error)
     else:
         assert all(area.is_valid and area.area > 0 for area in areas.values())
 
@@ -105,4 +105,4 @@ def test_any_edit_of_xml_gives_valid_areas_or_a_clear_error(tmp_path_factory, na
     try:
         assert all(area.is_valid for area in read_regions(path).values())
     except SlideError as error:
-        assert "any.xml" in str(error)
+        assert "region file" in str(error) and "any." not in str(error)

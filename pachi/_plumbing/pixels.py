@@ -36,14 +36,48 @@ def on_glass(image: Image.Image) -> Image.Image:
     return glass
 
 
+def full_scale(samples: Array) -> int:
+    """The value of white. Cameras put 8 to 16 bits into wider samples, at either end.
+
+    A brightfield picture comes near white somewhere, so its brightest samples show how many.
+    """
+    widest = np.iinfo(samples.dtype).max
+    # Unscanned areas may be filled with the widest value, whatever the depth.
+    if widest == 255 or not (scanned := samples[samples < widest]).any():
+        return int(widest)
+    return (1 << max(8, int(np.percentile(scanned, 99.9)).bit_length())) - 1
+
+
+def to_8_bits(samples: Array, top: int) -> Array:
+    if samples.dtype == np.uint8:
+        return samples
+    return np.asarray(np.minimum(samples, top) >> (top.bit_length() - 8), np.uint8)
+
+
+def is_alpha(fourth: Array, green: Array) -> bool:
+    """Whether a fourth sample marks what is unscanned: it is on or off, and hides no picture."""
+    hidden, shown = green[fourth == 0], np.count_nonzero(fourth >= max(255, fourth.max(initial=0)))
+    if hidden.size + shown < 0.8 * fourth.size:
+        return False
+    between = (hidden > 0.1 * green.max(initial=0)) & (hidden < 0.85 * green.max(initial=0))
+    return bool(np.count_nonzero(between) <= 0.01 * fourth.size and (shown or not hidden.any()))
+
+
+def on_white(rgb: Array, alpha: Array) -> Array:
+    """8-bit RGB with an alpha of any depth."""
+    top = (1 << max(8, int(alpha.max()).bit_length())) - 1
+    return np.asarray(on_glass(Image.fromarray(np.dstack([rgb, to_8_bits(alpha, top)]))))
+
+
 def from_array(pixels: Array) -> Image.Image:
-    """An RGB image of grey, RGB or RGBA samples of 8 or 16 bits."""
-    if pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
-        # Converters both widen 8-bit samples and copy them as they are into 16.
-        pixels = (pixels >> 8 if pixels.max() > 255 else pixels).astype(np.uint8)
-    if pixels.dtype != np.uint8:
-        raise ValueError(f"its samples are {pixels.dtype}, not 8-bit or 16-bit integers")
-    return on_glass(Image.fromarray(pixels))
+    """An RGB image of grey, RGB or RGBA samples, at any depth of unsigned integers."""
+    if pixels.dtype.kind != "u":
+        raise ValueError(f"its samples are {pixels.dtype}, not unsigned integers")
+    colours = pixels[..., :3] if pixels.ndim == 3 else pixels
+    rgb = to_8_bits(colours, full_scale(colours))
+    if pixels.shape[2:] == (4,) and is_alpha(pixels[..., 3], pixels[..., 1]):
+        rgb = on_white(rgb, pixels[..., 3])
+    return on_glass(Image.fromarray(rgb))
 
 
 def resample(rgb: Array, size: tuple[int, int], box: Box | None = None) -> Array:

@@ -53,7 +53,8 @@ def without_tiles(store: Predictions, excluded: dict[Tile, float]) -> tuple[str,
     spoilt = excluded[Tile.BLUR] + excluded[Tile.EDGE]
     otherwise = max(excluded[Tile.INK], excluded[Tile.FAT])
     if spoilt > max(otherwise, MIN_TILES * store.grid.tile_mm2):
-        return "no_call", f"All of the tissue was excluded: {causes}. Scan it again."
+        remedy = "Scan it again, or check its pixel size."
+        return "no_call", f"All of the tissue was excluded: {causes}. {remedy}"
     if excluded[Tile.PALE] > max(otherwise, store.grid.tile_mm2):
         return "no_call", f"The tissue is too pale to classify: {causes}. Stain it again."
     if excluded[Tile.SLIVER] > max(otherwise, spoilt, DUST_MM2):

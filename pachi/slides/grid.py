@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pachi._plumbing.sizes import PLAUSIBLE_MPP
+from pachi._plumbing.sizes import PLAUSIBLE_FILE_MPP
 from pachi.errors import SlideError
 
 MAX_COARSENESS = 1.9  # A slide's pixels may be this much larger than the model's.
@@ -36,7 +36,8 @@ class Grid:
 
 
 def usable_mpp(in_file: tuple[float, float] | None) -> bool:
-    return in_file is not None and all(PLAUSIBLE_MPP[0] <= n <= PLAUSIBLE_MPP[1] for n in in_file)
+    least, most = PLAUSIBLE_FILE_MPP
+    return in_file is not None and all(least <= n <= most for n in in_file)
 
 
 def choose_mpp(
@@ -51,7 +52,7 @@ def choose_mpp(
         return (fallback, fallback), "setting"
     fault = "has no pixel size"
     if in_file:
-        fault = f"has an implausible pixel size of {max(in_file):.4g} µm/px, which no scanner gives"
+        fault = f"has an implausible pixel size of {max(in_file):.4g} µm/px, as from a wrong unit"
     raise SlideError(f"{fault}. Add an mpp column to the sheet, or pass --config mpp=0.25.")
 
 

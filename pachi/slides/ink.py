@@ -4,16 +4,23 @@ In an overview, black pen over tissue has the colour of a lymph node, and red pe
 Close up they differ. Light gets between cells, but a stroke veils even the brightest gap.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import numpy as np
 from scipy import ndimage
 
 from pachi._plumbing.pixels import Array
-from pachi.slides.overview import MASK_PX, in_squares, in_strips, sample_pixels
+from pachi._plumbing.threads import in_parallel
+from pachi.errors import DamagedRegion
+from pachi.slides.overview import MASK_PX, by_tile, in_squares, in_strips, sample_pixels
 from pachi.slides.quality import is_sharp
 from pachi.slides.stain import chroma, optical_density
 from pachi.slides.tissue import MIN_CHROMA
 
 STROKE_PX = 5  # The narrowest stroke, in pixels of the mask: about 75 µm.
+LIGHT_STROKE_PX = 13
+MIN_MARK_PIXELS = 128  # Half a tile.
 
 
 def green_or_black(density: Array) -> Array:
@@ -37,12 +44,16 @@ def find_ink(overview: Array, glass: Array) -> Array:
     # Its spread is taken on the cool side, which ink does not reach.
     cool, usual = np.percentile(_warmth(stained), [10, 40]) if len(stained) else (0, 0)
     warm = np.clip(usual + max(0.14, 2.8 * (usual - cool)), 0.5, 1.3)
+    dark = max(0.7, np.percentile(stained[:, 0], 30) + 0.45) if len(stained) else 0.7
 
     def find(rgb: Array) -> Array:
         density = optical_density(rgb, glass)
         warmth, redness = _warmth(density), density[..., 2] - density[..., 0]
         red = ((warmth > warm) & (redness > 0.23)) | ((warmth > 0.6) & (redness > 0.9))
-        ink = (red | green_or_black(density)) & rgb.any(axis=2)
+        black = (density[..., 0] > dark) & (
+            np.minimum(density[..., 0], density[..., 2]) > 0.55 * density[..., 1]
+        )
+        ink = (red | black | green_or_black(density)) & rgb.any(axis=2)
         # A stroke is wide. A lone pixel of that colour is blood or pigment.
         return np.asarray(ndimage.maximum_filter(ndimage.binary_opening(ink, np.ones((2, 2))), 3))
 
@@ -53,34 +64,71 @@ def _is_veil(density: Array) -> Array:
     """Whether the brightest spots of an area are too dark, too cold or too red for a section."""
     red, green, blue = np.moveaxis(density, -1, 0)
     warm = (blue > red + 0.4) & (blue > 0.6 * green)
-    return np.asarray((red > 0.6) | (red > 0.5 * green + 0.22) | (green > 1.1) | warm)
+    return np.asarray((red > 0.75) | (red > 0.5 * green + 0.25) | (green > 1.5) | warm)
 
 
-def _veil(rgb: Array, glass: Array, width: int) -> Array:
-    """The optical density of the brightest spot in the square around each pixel."""
-    return optical_density(ndimage.maximum_filter(rgb, (width, width, 1)), glass)
+def _is_thin_veil(density: Array) -> Array:
+    return np.asarray((density[..., 0] > 0.42) & (density[..., 0] > 0.55 * density[..., 1]))
 
 
-def may_be_ink(overview: Array, glass: Array) -> Array:
-    """Where the overview is dark enough, over a stroke's width, for a veil to lie on it."""
+def _veiled(brightest: Array, glass: Array, rim: int) -> Array:
+    """Where a veil lies, from the brightest spot in each pixel of the mask.
+
+    Deeply stained tissue is as dark as a light stroke for a short way, but not for a pen's width.
+    """
 
     def find(rgb: Array) -> Array:
-        veiled = _is_veil(_veil(rgb, glass, STROKE_PX))
-        return np.asarray(ndimage.maximum_filter(veiled, STROKE_PX + 2))
+        found = np.zeros(rgb.shape[:2], bool)
+        for width, test in ((STROKE_PX, _is_veil), (LIGHT_STROKE_PX, _is_thin_veil)):
+            spots = ndimage.maximum_filter(rgb, (width, width, 1))
+            if (dark := np.minimum(spots[..., 0], spots[..., 1]) < 0.8 * glass.min()).any():
+                dark[dark] = test(optical_density(spots[dark], glass))
+                found |= ndimage.maximum_filter(dark, width + 2 * rim)
+        return found
 
-    return in_strips(find, overview)
+    return in_strips(find, brightest)
 
 
-def ink_in_tile(rgb: Array, glass: Array, by_colour: Array, stained: Array) -> Array:
-    """The mask of ink in a tile, given where the overview has ink's colour, and where any stain."""
-    if not is_sharp(rgb, glass):
-        # Blur closes the gaps between cells too, so colour decides between a stroke and blur.
-        either = by_colour | stained
-        return np.asarray(either & (by_colour.sum() >= 0.25 * either.sum()))
-    brightest = in_squares(np.maximum, rgb, len(rgb) // MASK_PX)
-    stroke = ndimage.maximum_filter(_is_veil(_veil(brightest, glass, STROKE_PX)), STROKE_PX + 2)
-    thin = ndimage.maximum_filter(_veil(brightest, glass, 3).max(axis=2) > 0.6, 5)
-    return np.asarray(stroke | (by_colour & thin))
+def settle_ink(
+    overview: Array, stained: Array, glass: Array, read: Callable[[int, int], Array], threads: int
+) -> Array:
+    """The mask of ink, after a close look at each tile that may hold some."""
+    ink = find_ink(overview, glass)
+    # No pixel is darker than its brightest spot, so any veil shows in the overview too.
+    doubtful = np.asarray(by_tile(ink | _veiled(overview, glass, 0)).any(axis=(2, 3)))
+    if not doubtful.any():
+        return ink
+    brightest = np.full_like(overview, 255)
+
+    def look(row: int) -> None:
+        for column in np.flatnonzero(doubtful[row]).tolist():
+            cell = np.s_[
+                row * MASK_PX : (row + 1) * MASK_PX, column * MASK_PX : (column + 1) * MASK_PX
+            ]
+            with suppress(DamagedRegion):
+                if is_sharp(rgb := read(row, column), glass):
+                    brightest[cell], ink[cell] = (
+                        in_squares(np.maximum, rgb, len(rgb) // MASK_PX),
+                        False,
+                    )
+                    continue
+                # Blur closes the gaps between cells too, so colour tells a stroke from blur.
+                either = ink[cell] | stained[cell]
+                ink[cell] = either & (ink[cell].sum() >= 0.25 * either.sum())
+                brightest[cell][ink[cell]] = 0
+
+    in_parallel(look, np.flatnonzero(doubtful.any(axis=1)).tolist(), threads)
+    return _without_specks(ink | _veiled(brightest, glass, 1))
+
+
+def _without_specks(ink: Array) -> Array:
+    """A pen leaves more than a clump of nuclei, a fold or a clot that is as dark."""
+    if not ink.any():
+        return ink
+    marks = ndimage.label(ink, np.ones((3, 3)))[0][ink]
+    strokes = np.zeros_like(ink)
+    strokes[ink] = np.bincount(marks)[marks] >= MIN_MARK_PIXELS
+    return strokes
 
 
 def painted_out(rgb: Array, ink: Array, glass: Array) -> Array:

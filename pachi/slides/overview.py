@@ -8,7 +8,7 @@ from pachi._plumbing.pixels import Array
 
 MASK_PX = 16  # A tile's side in the tissue mask.
 _SAMPLE_PIXELS = 100_000
-_STRIP_ROWS, _STRIP_OVERLAP = 256, 8
+_STRIP_ROWS, _STRIP_OVERLAP = 256, 16
 
 
 def sample_pixels(overview: Array) -> Array:
@@ -18,7 +18,7 @@ def sample_pixels(overview: Array) -> Array:
 
 
 def in_strips(find: Callable[[Array], Array], overview: Array) -> Array:
-    """The mask that ``find`` gives, which may look up to 8 pixels away."""
+    """The mask that ``find`` gives, which may look up to 16 pixels away."""
     found = np.empty(overview.shape[:2], bool)
     for top in range(0, len(overview), _STRIP_ROWS):
         start = max(0, top - _STRIP_OVERLAP)

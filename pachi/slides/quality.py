@@ -9,7 +9,7 @@ from pachi._plumbing.pixels import Array
 from pachi.slides.stain import chroma, optical_density
 from pachi.slides.tissue import LEAST_TISSUE_SHARE, MIN_TISSUE_SHARE
 
-MIN_DENSITY = 0.08  # Of green, in the darkest parts of a tile: 20 grey levels.
+MIN_DENSITY = 0.11  # Of green, in the darkest parts of a tile: 25 grey levels.
 MIN_SHARPNESS = 0.08  # Sharp tissue has 0.13 to 0.5. A blur of about 2 µm brings it here.
 
 

@@ -93,6 +93,10 @@ def _union(geometries: list[Any]) -> Any:
     return shapely.union_all([part for part in parts if part.area])
 
 
+def _unread(format: str, remedy: str) -> SlideError:
+    return SlideError(f"has a region file in {format} format, which pachi does not read. {remedy}")
+
+
 def read_regions(path: Path, origin: tuple[int, int] = (0, 0)) -> dict[str, Any]:
     """The area under each label, in level-0 pixels. ``origin`` is the slide's bounds offset."""
     try:
@@ -101,8 +105,14 @@ def read_regions(path: Path, origin: tuple[int, int] = (0, 0)) -> dict[str, Any]
         content = path.read_bytes()
         if max(content.count(mark) for mark in (b"[", b"<Vertex ", b"<Coordinate ")) > MAX_VERTICES:
             raise ValueError(f"it has more than {MAX_VERTICES:,} vertices")
-        if path.suffix.lower() == ".xml":
+        if path.suffix.lower() == ".qpdata":
+            raise _unread("QuPath's own", "In QuPath, choose File > Export objects as GeoJSON.")
+        if path.suffix.lower() in (".xml", ".annotations", ".ndpa"):
             root = ElementTree.fromstring(content)
+            if root.find(".//Region/Vertices/V") is not None:
+                raise _unread("HALO XML", "Export the annotations from HALO as GeoJSON.")
+            if root.find("ndpviewstate") is not None:
+                raise _unread("Hamamatsu NDPA", "Draw the regions in QuPath, and export GeoJSON.")
             drawn = _asap(root) if root.tag == "ASAP_Annotations" else _aperio(root)
         else:
             drawn = _qupath(json.loads(content), origin)
@@ -123,12 +133,13 @@ def read_regions(path: Path, origin: tuple[int, int] = (0, 0)) -> dict[str, Any]
         OverflowError,
         ShapelyError,
     ) as error:
+        cause = error.strerror if isinstance(error, OSError) else error  # Less the file's name.
         raise SlideError(
-            f"has a region file, {path.name}, that cannot be read ({error}). Export it as QuPath "
-            "GeoJSON, ASAP XML or Aperio XML."
+            f"has a region file that cannot be read ({cause}). Export it as QuPath GeoJSON, "
+            "ASAP XML or Aperio XML."
         ) from error
     if not (areas := {label: area for label, area in areas.items() if area.area}):
-        raise SlideError(f"has a region file, {path.name}, that outlines no area. Draw a polygon.")
+        raise SlideError("has a region file that outlines no area. Draw a polygon.")
     return areas
 
 

@@ -1,6 +1,7 @@
 """Whether a slide is a brightfield H&E section at all."""
 
 import numpy as np
+from PIL import Image
 
 from pachi._plumbing.pixels import Array
 from pachi.errors import NotJudged
@@ -41,11 +42,40 @@ def check_stain(overview: Array, glass: Array) -> None:
         raise NotJudged("shows no eosin, so it is an immunostain or another stain, not H&E.")
 
 
-def check_not_immunostain(tiles: Array, glass: Array) -> None:
-    """Look closer: in an overview, brown nuclei among blue ones blend into a purple."""
+def _check_not_immunostain(tiles: Array, glass: Array) -> None:
     density = optical_density(tiles[:, ::7, ::7].reshape(-1, 3), glass)
     density = density[np.ptp(density, axis=1) > 0.1]
     red, green, blue = density.T
     brown = (blue > green + 0.05) & (green > red) & (blue > red + 0.25) & ~_has_eosin(density)
     if len(density) >= 256 and brown.mean() > 0.04 and _has_eosin(density).mean() < 0.3:
         raise NotJudged("shows brown DAB and no eosin, so it is an immunostain, not H&E.")
+
+
+def _check_two_dyes(tiles: Array, glass: Array) -> None:
+    # Averaged over about a nucleus, since compression scatters the hue of single pixels.
+    averaged = Image.fromarray(tiles.reshape(-1, tiles.shape[2], 3)).reduce(4)
+    density = optical_density(np.asarray(averaged).reshape(-1, 3), glass)
+    density = density[:: len(density) // 50_000 | 1]
+    least = max(0.05, 0.3 * np.percentile(density[:, 1], 99))
+    red, green, blue = density[(density[:, 1] > least) & (density[:, 1] < 2.2)].T
+    if len(red) < 1000:
+        return
+    # Nuclei absorb the most red, and in H&E more of it for their green than the rest does.
+    darkest = red >= np.percentile(red, 99)
+    nuclei = red[darkest].sum() / green[darkest].sum()
+    if nuclei < 0.18 or (nuclei < 0.4 and nuclei - red.sum() / green.sum() < 0.08):
+        raise NotJudged(
+            "shows eosin and no haematoxylin, so its nuclei are unstained. Stain it again."
+        )
+    pinkest, hue, bluest = np.percentile((red - blue) / green, [5, 50, 95])
+    violet = 0.1 < hue < 0.27 and 0.3 < np.median(blue / green) < 0.55 and np.median(green) > 0.5
+    if violet and bluest - pinkest < 0.125:
+        raise NotJudged(
+            "is one violet throughout, with no eosin, as a PAS stain is. It is not H&E."
+        )
+
+
+def check_stain_close_up(tiles: Array, glass: Array) -> None:
+    """Raise NotJudged from a sample of tiles. In an overview, nuclei blend into the rest."""
+    _check_not_immunostain(tiles, glass)
+    _check_two_dyes(tiles, glass)

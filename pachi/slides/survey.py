@@ -1,7 +1,6 @@
 """A first look at a slide: its grid, an overview, which tiles to read, and its stain."""
 
 import io
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +13,12 @@ from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.glass import USUAL_GLASS, Lighting, balanced, find_lighting
 from pachi.slides.grid import Grid, choose_mpp, make_grid
-from pachi.slides.ink import find_ink, ink_in_tile, may_be_ink, painted_out
+from pachi.slides.ink import painted_out, settle_ink
 from pachi.slides.overview import MASK_PX, by_tile
 from pachi.slides.quality import Tile
+from pachi.slides.readers.scenes import Canvas
 from pachi.slides.readers.source import Source
+from pachi.slides.scale_check import check_scale
 from pachi.slides.stain_checks import check_stain
 from pachi.slides.tissue import INK, MIN_TISSUE_SHARE, TISSUE, enough_tissue, find_tissue
 
@@ -115,21 +116,6 @@ def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
     return overview, unreadable
 
 
-def _settled_ink(reader: GridReader, coarse: Array, stained: Array, threads: int) -> Array:
-    """The mask of ink, after a close look at each tile that may hold some."""
-    ink = find_ink(coarse, reader.light)
-    doubtful = np.asarray(by_tile(ink | may_be_ink(coarse, reader.light)).any(axis=(2, 3)))
-
-    def look(row: int) -> None:
-        for column in np.flatnonzero(doubtful[row]).tolist():
-            with suppress(DamagedRegion):
-                cells = by_tile(ink)[row, column], by_tile(stained)[row, column]
-                cells[0][:] = ink_in_tile(reader.read(row, column), reader.light, *cells)
-
-    in_parallel(look, np.flatnonzero(doubtful.any(axis=1)).tolist(), threads)
-    return ink
-
-
 def _choose_tiles(mask: Array, unreadable: Array, within: Array) -> tuple[Array, Array]:
     """Each tile's status and coverage. No tile with any tissue counts as glass."""
     tissue, ink = (
@@ -152,6 +138,11 @@ def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
     """Raises NotJudged for a slide that is not H&E."""
     grid = reader.grid
     within = np.ones((grid.rows, grid.columns), bool)
+    if roi and isinstance(reader.source, Canvas):
+        raise SlideError(
+            f"has {len(reader.source.scenes)} scenes, and a region file does not say which it was "
+            "drawn on. Export that scene as a slide of its own, or leave the region file out."
+        )
     if roi:
         from pachi.slides.regions import read_regions, tiles_within
 
@@ -172,8 +163,10 @@ def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
         overview = balanced(overview, lighting.gains) if factor > 1 else coarse
     check_stain(coarse, reader.light)
     stained = find_tissue(coarse, reader.light)
-    ink = _settled_ink(reader, coarse, stained, threads)
+    ink = settle_ink(coarse, stained, reader.light, reader.read, threads)
     reader.ink = ink if ink.any() else None
     mask = np.where(ink, np.uint8(INK), stained * np.uint8(TISSUE))
     tiles, coverage = _choose_tiles(mask, unreadable, within)
+    if reader.mpp_source == "file":
+        check_scale(reader.source, grid, np.argwhere((tiles == Tile.USED) & (coverage > 0.7)))
     return Survey(grid, overview, mask, tiles, coverage, lighting.white if lighting else None)

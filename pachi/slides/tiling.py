@@ -7,7 +7,7 @@ from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.quality import Tile, judge
 from pachi.slides.stain import Stain, fit_stain, stain_map
-from pachi.slides.stain_checks import check_not_immunostain
+from pachi.slides.stain_checks import check_stain_close_up
 from pachi.slides.survey import GridReader, Survey
 
 STAIN_FIT_TILES = 48
@@ -19,7 +19,7 @@ class Tiler:
     """Reads the tiles that the survey chose, and corrects its verdicts as it sees them."""
 
     def __init__(self, reader: GridReader, survey: Survey, target: Stain) -> None:
-        """Fits the stain. Raises NotJudged if a closer look shows an immunostain."""
+        """Fits the stain. Raises NotJudged if a closer look shows that it is not H&E."""
         self._reader, self._survey = reader, survey
         self.places = np.argwhere(survey.tiles == Tile.USED)  # Row and column, in file order.
         self._seen: dict[int, Array | None] = {}
@@ -35,7 +35,7 @@ class Tiler:
         self.example = np.zeros((0, TILE_PX, TILE_PX, 3), np.uint8)
         if clean:
             sample = np.stack(clean)
-            check_not_immunostain(sample, survey.light)
+            check_stain_close_up(sample, survey.light)
             self.stain = fit_stain(sample, target, survey.glass)
         self._normalise = stain_map(self.stain, target)
         if clean:

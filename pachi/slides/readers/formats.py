@@ -1,6 +1,7 @@
 """Opening a slide of any format, or saying why it will not open."""
 
 import logging
+import re
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -13,15 +14,34 @@ from PIL import UnidentifiedImageError
 from zarr.errors import BaseZarrError
 
 from pachi.errors import SlideError
-from pachi.slides.readers.ome import open_ome_tiff, open_ome_zarr
+from pachi.slides.readers.ome import open_ome_tiff
+from pachi.slides.readers.ome_zarr import open_ome_zarr
 from pachi.slides.readers.pictures import open_jp2, open_plain
-from pachi.slides.readers.source import Source
-from pachi.slides.readers.tiff import read_directly
+from pachi.slides.readers.source import UNDECODABLE, Source
+from pachi.slides.readers.tiff import open_tiff
+from pachi.slides.readers.tiff_pages import J2K, JPEG
 from pachi.slides.readers.via_openslide import open_with_openslide
 
 # It logs what it finds odd in a file. What matters of that becomes the slide's reason.
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
+_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF."
+_PHILIPS = "Convert it to OME-Zarr with isyntax2raw, or export it from Philips' software as TIFF."
+_VENDOR = "Export it from the scanner's software as SVS, tiled TIFF or DICOM."
+# By suffix: a VSI is itself a TIFF, but of the macro picture alone.
+_UNREAD = {
+    **dict.fromkeys((".vsi", ".ets"), ("Olympus VSI", _BIO_FORMATS)),
+    **dict.fromkeys((".isyntax", ".i2syntax"), ("Philips iSyntax", _PHILIPS)),
+    ".oir": ("Olympus OIR", _BIO_FORMATS),
+    ".lif": ("Leica LIF", _BIO_FORMATS),
+    ".nd2": ("Nikon ND2", _BIO_FORMATS),
+    ".zvi": ("Zeiss ZVI", _BIO_FORMATS),
+    ".kfb": ("KFBIO", _VENDOR),
+    ".sdpc": ("Sqray SDPC", _VENDOR),
+    ".tmap": ("UNIC TMAP", _VENDOR),
+    **dict.fromkeys((".mds", ".mdsx"), ("Motic MDS", _VENDOR)),
+}
+_OLD_JPEG = 6
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MALFORMED = (
     OpenSlideError,
@@ -53,13 +73,23 @@ def _tiff_needs_bytes(path: Path, header: bytes) -> int:
     return int(needed)
 
 
-def _is_ome_tiff(path: Path) -> bool:
-    with suppress(*_MALFORMED), tifffile.TiffFile(path) as tiff:
-        return bool(tiff.is_ome)
-    return False
+def _open_tiff(path: Path, direct: bool) -> Source | None:
+    """None for a scanner's own kind of TIFF, and for a picture in other colours than RGB."""
+    vendor = OpenSlide.detect_format(path)
+    with tifffile.TiffFile(path) as tiff:
+        if tiff.is_ome and (source := open_ome_tiff(tiff)):
+            return source
+        if vendor not in (None, "aperio", "generic-tiff") or (vendor and not direct):
+            return None
+        first = tiff.pages.first
+        # Pillow and OpenSlide convert a palette, CMYK, and YCbCr that is not in a JPEG.
+        usual = first.photometric in (0, 1, 2) or first.compression in (JPEG, *J2K)
+        return open_tiff(tiff) if usual and first.compression != _OLD_JPEG else None
 
 
 def _open(path: Path, direct: bool) -> Source:
+    if unread := _UNREAD.get(path.suffix.lower()):
+        raise SlideError(f"is in {unread[0]} format, which pachi does not read. {unread[1]}")
     if path.is_dir():
         return open_ome_zarr(path)
     with path.open("rb") as file:
@@ -72,26 +102,50 @@ def _open(path: Path, direct: bool) -> Source:
             raise SlideError(
                 f"is truncated: it has {size:,} bytes and needs at least {needed:,}. Copy it again."
             )
-        if _is_ome_tiff(path):
-            return open_ome_tiff(path)
+        if path.suffix.lower() != ".dcm" and (source := _open_tiff(path, direct)):
+            return source
     if path.suffix.lower() == ".jp2":
         return open_jp2(path)
-    if OpenSlide.detect_format(path):
-        source = open_with_openslide(path)
-        return read_directly(path, source) if direct else source
-    return open_plain(path)
+    if header.startswith(b"ZISRAWFILE"):
+        return _open_czi(path)
+    return open_with_openslide(path) if OpenSlide.detect_format(path) else open_plain(path)
+
+
+def _open_czi(path: Path) -> Source:
+    try:
+        return open_with_openslide(path)
+    except OpenSlideError as error:
+        raise SlideError(
+            f"is a Zeiss CZI that pachi cannot read ({_cause(error, path)}). JPEG XR, which Zeiss "
+            f"scanners use by default, is not read. {_BIO_FORMATS}"
+        ) from error
+
+
+def _cause(error: Exception, path: Path) -> str:
+    """An error's words, without the names of files and folders: they may name the patient."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    for folder in (path.resolve().parent, path.absolute().parent, path.parent):
+        if folder.name:
+            text = text.replace(str(folder), "/")
+    text = text.replace(path.name, "/")
+    text = re.sub(rf"(?<!\w){re.escape(path.stem)}(?=[./'\"])", "/", text)
+    return re.sub(r"""(?<!\w)(['"]).*?\1|\S*/\S*""", "…", text)
 
 
 def open_slide(path: Path, direct: bool = True) -> Source:
-    """Raises SlideError, with a message that reads on from the file's name."""
+    """Raises SlideError, with a message that reads on from the slide's name and names no file.
+
+    Without ``direct``, OpenSlide reads the TIFFs that it can, as a reference.
+    """
     try:
         return _open(path, direct)
     except UnidentifiedImageError as error:
         if path.suffix.lower() == ".mrxs":
-            raise SlideError(f"needs its folder, {path.stem}, whole and beside it.") from error
+            raise SlideError("needs its folder of the same name, whole and beside it.") from error
         raise SlideError(
             "is not a slide in any known format, or is damaged. Copy or export it again."
         ) from error
-    except (*_MALFORMED, RuntimeError) as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise SlideError(f"cannot be opened ({cause}). Copy or export it again.") from error
+    except (*_MALFORMED, *UNDECODABLE) as error:
+        raise SlideError(
+            f"cannot be opened ({_cause(error, path)}). Copy or export it again."
+        ) from error

@@ -1,18 +1,22 @@
-"""OME-TIFF and OME-Zarr: both are a pyramid of arrays, with named axes and units."""
+"""OME-TIFF, and the units that it shares with OME-Zarr."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tifffile
-import zarr
 from defusedxml import ElementTree
-from PIL import Image
 
-from pachi._plumbing.pixels import from_array
-from pachi.errors import DamagedRegion, NotJudged
-from pachi.slides.readers.source import Rect, Source, shrinking
+from pachi._plumbing.pixels import Array
+from pachi.errors import SlideError
+from pachi.slides.readers.focus import sharpest
+from pachi.slides.readers.samples import channel_order
+from pachi.slides.readers.scenes import Picture, join_scenes
+from pachi.slides.readers.source import Source
+from pachi.slides.readers.tiff_pages import Page, from_pages, size_of
 
 _MICRONS = {
     **dict.fromkeys(("µm", "μm", "um", "micrometer", "micron"), 1.0),
@@ -23,68 +27,77 @@ _MICRONS = {
 }
 
 
-def _mpp(*sizes_and_units: tuple[Any, Any]) -> tuple[float, float] | None:
+def in_microns(*sizes_and_units: tuple[Any, Any]) -> tuple[float, float] | None:
     if not all(size and unit in _MICRONS for size, unit in sizes_and_units):
         return None
     x, y = (float(size) * _MICRONS[unit] for size, unit in sizes_and_units)
     return x, y
 
 
-def _from_arrays(
-    name: str, arrays: Sequence[Any], axes: str, mpp: tuple[float, float] | None, icc: bytes | None
-) -> Source:
-    """``axes`` has a letter for each dimension. Of any but colour, Y and X, the middle is read."""
-    lengths = dict(zip(axes, arrays[0].shape, strict=True))
-    colour = "S" if "S" in axes else "C"
-    channels = lengths.get(colour, 1)
-    # A fourth sample is alpha, but a fourth channel is a fluorophore.
-    if channels not in ((3, 4) if colour == "S" else (3,)) or arrays[0].dtype.kind != "u":
-        raise NotJudged(
-            f"is not a colour scan: it has {channels} channel(s) of {arrays[0].dtype}, as a "
-            "fluorescence image or a label mask does."
+def declared_order(image: Any) -> list[int] | None:
+    """Of the channels of an OME Image element. Its colours are RGBA in a signed integer."""
+    channels = image.findall("{*}Pixels/{*}Channel")
+    colours = [int(channel.get("Color", -1)) >> 8 & 0xFFFFFF for channel in channels]
+    return channel_order([channel.get("Name", "") for channel in channels], colours)
+
+
+def _shape(pixels: Any, samples: int) -> dict[str, int]:
+    """How many pages an image has along each axis, slowest first."""
+    shape = {
+        axis: int(pixels.get(f"Size{axis}", 1)) for axis in pixels.get("DimensionOrder")[:1:-1]
+    }
+    return shape | {"C": max(1, shape["C"] // samples)}
+
+
+def _pages(tiff: tifffile.TiffFile, images: list[Any]) -> Iterator[list[Page]]:
+    """Those of each image, with None for any that is lacking."""
+    listed = [series for series in tiff.series if series.kind == "ome"]
+    # Where no TiffData says otherwise, as libvips writes it, the images follow one another.
+    rest = [] if listed else [page.aspage() for page in tiff.pages if not page.aspage().is_reduced]
+    for pixels in (image.find("{*}Pixels") for image in images):
+        size = int(pixels.get("SizeX")), int(pixels.get("SizeY"))
+        if listed and size_of(listed[0].keyframe) == size:
+            yield list(listed.pop(0).pages)
+        elif rest and size_of(rest[0]) == size:
+            count = math.prod(_shape(pixels, rest[0].samplesperpixel).values())
+            yield rest[:count] + [None] * (count - len(rest))
+            del rest[:count]
+        else:
+            yield [None]
+
+
+def _below(page: Page) -> list[Page]:
+    page.parent.filehandle.open()  # That of a companion file is closed once listed.
+    return [part.aspage() for part in page.aspage().pages or ()]
+
+
+def _open_image(image: Any, pages: list[Page], mpp: tuple[float, float] | None) -> Source:
+    if any(page is None for page in pages):
+        raise SlideError(
+            "describes an image, or a plane of one, that it does not hold. If it was saved as "
+            "several files, keep them together under their own names; or export it again."
         )
-    sizes = [(array.shape[axes.index("X")], array.shape[axes.index("Y")]) for array in arrays]
-    kept = [axis for axis in axes if axis in ("Y", "X", colour)]
+    shape = _shape(image.find("{*}Pixels"), pages[0].keyframe.samplesperpixel)
+    numbers = np.arange(len(pages)).reshape([*shape.values()])
+    planes = np.moveaxis(numbers, list(shape).index("C"), -1).reshape(-1, shape["C"])
 
-    def read(level: int, rect: Rect) -> Image.Image:
-        spans = {"X": slice(rect[0], rect[2]), "Y": slice(rect[1], rect[3]), colour: slice(None)}
-        try:
-            pixels = arrays[level][tuple(spans.get(axis, lengths[axis] // 2) for axis in axes)]
-        except (RuntimeError, ValueError) as error:
-            raise DamagedRegion(str(error)) from error
-        pixels = np.ascontiguousarray(pixels.transpose([kept.index(a) for a in ("Y", "X", colour)]))
-        return from_array(pixels)
+    def open_plane(plane: Array) -> Source:
+        channels = [pages[number] for number in plane]
+        levels = [channels, *zip(*map(_below, channels), strict=False)]
+        return from_pages("ome-tiff", levels, declared_order(image))
 
-    return Source(name, sizes, shrinking(read, sizes), mpp=mpp, icc_profile=icc)
+    return replace(sharpest([partial(open_plane, plane) for plane in planes]), mpp=mpp)
 
 
-def open_ome_tiff(path: Path) -> Source:
-    tiff = tifffile.TiffFile(path)
-    # The largest image is the slide; the others are its label and macro.
-    number, series = max(enumerate(tiff.series), key=lambda item: item[1].size)
-    pixels = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels")[number]
-    mpp = _mpp(
-        *((pixels.get(f"PhysicalSize{a}"), pixels.get(f"PhysicalSize{a}Unit", "µm")) for a in "XY")
-    )
-    tiff.filehandle.set_lock(True)
-    arrays = [zarr.open_array(series.aszarr(level=n), mode="r") for n in range(len(series.levels))]
-    return _from_arrays("ome-tiff", arrays, series.axes, mpp, series.keyframe.iccprofile)
-
-
-def open_ome_zarr(path: Path) -> Source:
-    from imagecodecs.numcodecs import register_codecs
-
-    register_codecs(verbose=False)
-    group: Any = zarr.open_group(path, mode="r")
-    if "multiscales" not in group.attrs.get("ome", group.attrs):
-        group = group["0"]  # bioformats2raw puts the slide first, before its label and macro.
-    pyramid = group.attrs.get("ome", group.attrs)["multiscales"][0]
-    axes = [a if isinstance(a, dict) else {"name": a} for a in pyramid.get("axes", "tczyx")]
-    scale = np.ones(len(axes))
-    for part in (pyramid["datasets"][0], pyramid):
-        for step in part.get("coordinateTransformations", []):
-            scale *= step.get("scale", 1)
-    letters = "".join(axis["name"][0].upper() for axis in axes)
-    mpp = _mpp(*((scale[letters.index(a)], axes[letters.index(a)].get("unit")) for a in "XY"))
-    arrays = [group[dataset["path"]] for dataset in pyramid["datasets"]]
-    return _from_arrays("ome-zarr", arrays, letters, mpp, None)
+def open_ome_tiff(tiff: tifffile.TiffFile) -> Source | None:
+    """None if its metadata is kept in another file."""
+    images, pictures = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image"), []
+    for image, pages in zip(images, _pages(tiff, images), strict=True):
+        pixels, first = image.find("{*}Pixels"), pages[0] and pages[0].keyframe
+        units = [pixels.get(f"PhysicalSize{axis}Unit", "µm") for axis in "XY"]
+        mpp = in_microns(*zip((pixels.get(f"PhysicalSize{a}") for a in "XY"), units, strict=True))
+        size = int(pixels.get("SizeX")), int(pixels.get("SizeY"))
+        tiled, has_levels = (first.is_tiled, bool(first.subifds)) if first else (True, False)
+        opened = partial(_open_image, image, pages, mpp)
+        pictures.append(Picture(image.get("Name", ""), size, mpp, tiled, has_levels, opened))
+    return join_scenes(pictures) if pictures else None

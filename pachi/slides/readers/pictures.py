@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pachi._plumbing.pixels import from_array, import_tiatoolbox, on_glass
+from pachi._plumbing.pixels import from_array, import_tiatoolbox, is_alpha, on_glass
 from pachi.errors import DamagedRegion, NotJudged, SlideError
-from pachi.slides.readers.source import Rect, Source, shrinking
-
-MAX_PLAIN_PIXELS = 1_000_000_000  # They cannot be read in part, and take 4 bytes each.
+from pachi.slides.readers.source import MAX_WHOLE_PIXELS, Rect, Source, shrinking
 
 
 def open_jp2(path: Path) -> Source:
@@ -30,13 +28,16 @@ def open_jp2(path: Path) -> Source:
         try:
             with lock:
                 bounds = tuple(edge << level for edge in rect)
-                return from_array(np.asarray(reader.read_bounds(bounds, level, "level")))
+                pixels = np.asarray(reader.read_bounds(bounds, level, "level"))
+            return from_array(pixels)
         except (OSError, RuntimeError) as error:
             raise DamagedRegion(str(error)) from error
 
     mpp = reader.info.mpp
     pixel = None if mpp is None else (float(mpp[0]), float(mpp[1]))
-    return Source("jp2", sizes, shrinking(read, sizes), mpp=pixel)
+    return Source(
+        "jp2", sizes, [2.0**level for level in range(len(sizes))], shrinking(read, sizes), mpp=pixel
+    )
 
 
 def open_plain(path: Path) -> Source:
@@ -44,20 +45,25 @@ def open_plain(path: Path) -> Source:
     usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         image = Image.open(path)
-        if image.width * image.height > MAX_PLAIN_PIXELS:
+        if image.width * image.height > MAX_WHOLE_PIXELS:
             raise SlideError(
                 f"is a plain image of {image.width:,} x {image.height:,} pixels, and the limit is "
-                f"{MAX_PLAIN_PIXELS:,}. Save it as a tiled TIFF."
+                f"{MAX_WHOLE_PIXELS:,}. Save it as a tiled TIFF."
             )
         image.load()
     finally:
         Image.MAX_IMAGE_PIXELS = usual
+    if image.mode == "RGBA":
+        sample = np.asarray(image.resize((256, 256), Image.Resampling.NEAREST))
+        if not is_alpha(sample[..., 3], sample[..., 1]):
+            image.putalpha(255)
     if Image.getmodebase(image.mode) == "L":
         raise NotJudged("is not a colour scan: it is grey, as a label mask is.")
     sizes = [image.size]
     return Source(
         f"plain {image.format}",
         sizes,
+        [1.0],
         shrinking(lambda _, rect: on_glass(image.crop(rect)), sizes),
         icc_profile=image.info.get("icc_profile"),
     )

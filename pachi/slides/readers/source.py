@@ -1,6 +1,8 @@
 """The small interface that every slide format fills, and reading any box of it at any scale."""
 
 import math
+import struct
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +13,18 @@ from pachi._plumbing.pixels import Array, Box, resample
 
 Rect = tuple[int, int, int, int]  # Left, top, right, bottom.
 MAX_SHRINK = 8
+MAX_WHOLE_PIXELS = 1_000_000_000  # Of what cannot be read in part. They take 4 bytes each.
+# What decoders raise on damaged bytes.
+UNDECODABLE = (
+    ValueError,
+    RuntimeError,
+    OSError,
+    SyntaxError,
+    EOFError,
+    IndexError,
+    struct.error,
+    zlib.error,
+)
 _FILTER_REACH = 2  # Of the bicubic filter, in output pixels.
 
 
@@ -20,6 +34,7 @@ class Source:
 
     format: str
     sizes: list[tuple[int, int]]  # Each level's width and height, largest first.
+    downsamples: list[float]  # How many pixels of level 0 each level's pixel spans.
     # (level, shrink, rect) to RGB. ``rect`` counts pixels of the level after shrinking it by a
     # power of two. Whatever is unscanned or outside is white. Thread-safe; raises DamagedRegion.
     read: Callable[[int, int, Rect], Array]
@@ -36,8 +51,7 @@ class Source:
         return self.bounds or (0, 0, *self.sizes[0])
 
     def downsample(self, level: int) -> float:
-        (width, height), (level_width, level_height) = self.sizes[0], self.sizes[level]
-        return (width / level_width + height / level_height) / 2
+        return self.downsamples[level]
 
     def route(self, downsample: float) -> tuple[int, int]:
         """The level and shrink with the fewest pixels that are still as fine as ``downsample``."""
