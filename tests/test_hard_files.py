@@ -11,6 +11,7 @@ import synthetic
 import tifffile
 import zarr
 from PIL import Image, ImageFilter
+from support import needs_tiatoolbox
 from synthetic import GLASS, MPP, TILE, section, surveyed
 
 from pachi.datasets.images import load_image
@@ -299,6 +300,7 @@ SCENES = {
     "two pixel sizes.ome.tif": (lambda p: ome_scenes(p, second_mpp=0.9), 14),
     "a.zarr": (zarr_scenes, 14),
     "a.tif": (tiff_scenes, 14),
+    "nearly the same.tif": (lambda p: pages(p, section("nnn"), section("nnX")), 6),
     "one size.tif": (lambda p: pages(p, SECOND, section("nn", seed=2)), 4),
 }
 
@@ -344,9 +346,23 @@ def test_tissue_that_the_file_has_lost_is_unreadable(tmp_path, name):
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
-def test_a_patch_of_any_depth_reads_the_same(tmp_path, bits):
+def test_a_patch_or_a_plain_picture_of_any_depth_reads_the_same(tmp_path, bits):
     tifffile.imwrite(tmp_path / "a.tif", deep(bits), photometric="rgb")
-    assert np.abs(np.asarray(load_image(tmp_path / "a.tif")).astype(int) - PICTURE).max() <= 1
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(deep(bits), level=0))
+    for path in tmp_path.iterdir():
+        whole = open_slide(path).read(0, 1, (0, 0, *PICTURE.shape[1::-1]))
+        for pixels in (np.asarray(load_image(path)), whole):
+            assert np.abs(pixels.astype(int) - PICTURE).max() <= 1
+
+
+@needs_tiatoolbox
+def test_a_jp2_of_12_bits_reads_the_same(tmp_path):
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(deep(12), codecformat="jp2"))
+    source = open_slide(tmp_path / "a.jp2")
+    for level in (0, 2):
+        expected = reduced(PICTURE, 2**level)
+        found = source.read(level, 1, (0, 0, *source.sizes[level]))
+        np.testing.assert_allclose(found.mean(axis=(0, 1)), expected.mean(axis=(0, 1)), atol=1)
 
 
 def czi(path):

@@ -1,6 +1,7 @@
 """From decoded pixels to model-sized tiles. Slides, patches and training all come this way."""
 
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -69,15 +70,26 @@ def on_white(rgb: Array, alpha: Array) -> Array:
     return np.asarray(on_glass(Image.fromarray(np.dstack([rgb, to_8_bits(alpha, top)]))))
 
 
-def from_array(pixels: Array) -> Image.Image:
+def from_array(pixels: Array, top: int | None = None) -> Image.Image:
     """An RGB image of grey, RGB or RGBA samples, at any depth of unsigned integers."""
     if pixels.dtype.kind != "u":
         raise ValueError(f"its samples are {pixels.dtype}, not unsigned integers")
     colours = pixels[..., :3] if pixels.ndim == 3 else pixels
-    rgb = to_8_bits(colours, full_scale(colours))
+    rgb = to_8_bits(colours, top or full_scale(colours))
     if pixels.shape[2:] == (4,) and is_alpha(pixels[..., 3], pixels[..., 1]):
         rgb = on_white(rgb, pixels[..., 3])
     return on_glass(Image.fromarray(rgb))
+
+
+def deep_png(path: Path) -> Image.Image | None:
+    """A 16-bit colour PNG, of which Pillow would keep only the high bytes; None for other files."""
+    with path.open("rb") as file:
+        header = file.read(26)
+    if not header.startswith(b"\x89PNG") or header[24:] not in (b"\x10\x02", b"\x10\x06"):
+        return None
+    import imagecodecs
+
+    return from_array(imagecodecs.png_decode(path.read_bytes()))
 
 
 def resample(rgb: Array, size: tuple[int, int], box: Box | None = None) -> Array:

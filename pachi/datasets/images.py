@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from pachi._plumbing.pixels import Array, from_array, on_glass, resample
+from pachi._plumbing.pixels import Array, deep_png, from_array, on_glass, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi.datasets.patches import Patch
 from pachi.errors import SlideError
@@ -30,7 +30,8 @@ def load_image(path: Path) -> Image.Image:
                 return from_array(np.moveaxis(pixels, 0, -1) if axes[0] == "S" else pixels)
             if image.mode.startswith("I;16"):
                 return from_array(np.asarray(image))
-            return on_glass(image.copy())
+            image.load()  # So that a damaged file raises Pillow's error.
+            return deep_png(path) or on_glass(image.copy())
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise SlideError(f"{path.name} cannot be read as an image: {error}.") from error
 

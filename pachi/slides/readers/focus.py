@@ -48,18 +48,28 @@ def _spots_on_tissue(source: Source) -> list[Spot]:
     return [spot for _, spot in sorted(found)[:_SPOTS]]
 
 
-def same_picture(large: Source, small: Source) -> bool:
-    """Whether two pictures of one shape show the same tissue, at any scale and focus."""
-    factor = large.sizes[0][0] / small.sizes[0][0]
-    if factor / large.downsamples[large.route(factor)[0]] > _MAX_COMPARED_FACTOR:
-        return True  # Too costly to compare, and a second scan so small has not the same shape.
-    likeness = []
-    for spot in _spots_on_tissue(small)[:5]:
+def _likeness(large: Source, small: Source, spots: list[Spot]) -> list[float]:
+    """Their correlation at each spot that is not bare, too coarsely for focus to matter."""
+    factor, likeness = large.sizes[0][0] / small.sizes[0][0], []
+    for spot in spots:
         a, b = (_green(s, spot, 16, 8 * f).ravel() for s, f in ((large, factor), (small, 1)))
         if max(a.std(), b.std()) > 2:
             a, b = a - a.mean(), b - b.mean()
-            likeness.append(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-6))
-    return not likeness or bool(np.median(likeness) > 0.7)
+            likeness.append(float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-6)))
+    return likeness or [1.0]
+
+
+def is_copy(large: Source, small: Source) -> bool:
+    """Whether the smaller of two pictures of one shape is a level of the other."""
+    factor = large.sizes[0][0] / small.sizes[0][0]
+    if factor / large.downsamples[large.route(factor)[0]] > _MAX_COMPARED_FACTOR:
+        return True  # Too costly to compare, and a second scan so small has not the same shape.
+    return bool(np.median(_likeness(large, small, _spots_on_tissue(small)[:5])) > 0.7)
+
+
+def same_tissue(one: Source, other: Source) -> bool:
+    """Whether two pictures of one size differ in focus alone."""
+    return min(_likeness(one, other, _spots_on_tissue(one) + _spots_on_tissue(other))) > 0.6
 
 
 def sharpest(planes: Sequence[Callable[[], Source]]) -> Source:

@@ -67,7 +67,10 @@ def unpadded(base: Size, size: Size, factor: float) -> Size:
 
 
 def could_be_level(base: Size, size: Size, tile: Size) -> bool:
-    if in_proportion(base, size):
+    """Whether a smaller picture has the shape of a level, padded or not."""
+    if in_proportion(base, size) or math.isclose(
+        base[0] * size[1], base[1] * size[0], rel_tol=0.005
+    ):
         return True
     least = max(
         (whole - step) / (part + 1) for whole, part, step in zip(base, size, tile, strict=True)

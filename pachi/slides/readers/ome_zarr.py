@@ -92,6 +92,13 @@ def _images(group: Any) -> Iterator[Any]:
             yield from _images(child)
 
 
+def _pyramids(group: Any) -> list[Any]:
+    """Those that start from one array are the same scan, shrunk in different ways."""
+    listed = _attributes(group)["multiscales"]
+    firsts = [pyramid["datasets"][0]["path"] for pyramid in listed]
+    return [listed[firsts.index(first)] for first in dict.fromkeys(firsts)]
+
+
 def _picture(root: Path, group: Any, pyramid: Any, described: Any) -> Picture:
     """``described`` is its Image element in the OME-XML, if there is one."""
     axes = [a if isinstance(a, dict) else {"name": a} for a in pyramid.get("axes", "tczyx")]
@@ -143,6 +150,6 @@ def open_ome_zarr(path: Path) -> Source:
         [
             _picture(path, group, pyramid, image)
             for group, image in zip(groups, described, strict=True)
-            for pyramid in _attributes(group)["multiscales"]
+            for pyramid in _pyramids(group)
         ]
     )

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pachi._plumbing.pixels import from_array, import_tiatoolbox, is_alpha, on_glass
+from pachi._plumbing.pixels import (
+    Array,
+    deep_png,
+    from_array,
+    full_scale,
+    import_tiatoolbox,
+    is_alpha,
+    on_glass,
+)
 from pachi.errors import DamagedRegion, NotJudged, SlideError
 from pachi.slides.readers.source import MAX_WHOLE_PIXELS, Rect, Source, shrinking
 
@@ -24,14 +32,23 @@ def open_jp2(path: Path) -> Source:
     reader, lock = Unguessing(path), threading.Lock()
     sizes = [(int(width), int(height)) for width, height in reader.info.level_dimensions]
 
-    def read(level: int, rect: Rect) -> Image.Image:
+    def samples(level: int, rect: Rect) -> Array:
+        left, top, right, bottom = np.minimum(np.left_shift(rect, level), sizes[0] * 2).tolist()
         try:
-            with lock:
-                bounds = tuple(edge << level for edge in rect)
-                pixels = np.asarray(reader.read_bounds(bounds, level, "level"))
-            return from_array(pixels)
+            with lock:  # tiatoolbox's own reading takes 8 bits only.
+                return np.asarray(
+                    reader.glymur_jp2[top : bottom : 2**level, left : right : 2**level]
+                )
         except (OSError, RuntimeError) as error:
             raise DamagedRegion(str(error)) from error
+
+    white = None  # One for the whole slide, or a dark part would be brightened.
+    if reader.glymur_jp2.dtype != np.uint8:
+        width, height = (min(side, 2048) for side in sizes[-1])
+        white = full_scale(samples(len(sizes) - 1, (0, 0, width, height))[..., :3])
+
+    def read(level: int, rect: Rect) -> Image.Image:
+        return from_array(samples(level, rect), white)
 
     mpp = reader.info.mpp
     pixel = None if mpp is None else (float(mpp[0]), float(mpp[1]))
@@ -53,6 +70,7 @@ def open_plain(path: Path) -> Source:
         image.load()
     finally:
         Image.MAX_IMAGE_PIXELS = usual
+    picture = deep_png(path) or image
     if image.mode == "RGBA":
         sample = np.asarray(image.resize((256, 256), Image.Resampling.NEAREST))
         if not is_alpha(sample[..., 3], sample[..., 1]):
@@ -64,6 +82,6 @@ def open_plain(path: Path) -> Source:
         f"plain {image.format}",
         sizes,
         [1.0],
-        shrinking(lambda _, rect: on_glass(image.crop(rect)), sizes),
+        shrinking(lambda _, rect: on_glass(picture.crop(rect)), sizes),
         icc_profile=image.info.get("icc_profile"),
     )

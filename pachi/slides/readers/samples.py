@@ -76,8 +76,13 @@ def in_colour(
         f"is not a colour scan: it has {channels} channel(s) of {dtype}, as a fluorescence image "
         "or a label mask does."
     )
-    if channels not in (3, 4) or dtype.kind != "u":
+    if channels not in (3, 4):
         raise refusal
+    if dtype.kind != "u":
+        raise NotJudged(
+            f"has samples of {dtype}, as a processed or fluorescence image does, and a scan has "
+            "unsigned integers. If it is H&E, export it as 8-bit RGB."
+        )
     order = order if order and max(order) < channels else [0, 1, 2]
     top, alpha = 255, None
     if channels == 4 or dtype.itemsize > 1:

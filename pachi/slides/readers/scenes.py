@@ -10,7 +10,7 @@ import numpy as np
 
 from pachi._plumbing.pixels import Array, Box
 from pachi.errors import NotJudged, SlideError
-from pachi.slides.readers.focus import same_picture, sharpest
+from pachi.slides.readers.focus import is_copy, same_tissue, sharpest
 from pachi.slides.readers.levels import Size, could_be_level
 from pachi.slides.readers.source import Rect, Source
 
@@ -68,7 +68,7 @@ def _is_small(picture: Picture) -> bool:
     return not picture.has_levels and max(picture.size) <= MAX_SIDE_PICTURE_PX
 
 
-def _distinct(pictures: list[Picture]) -> list[Source]:
+def _distinct(pictures: list[Picture], may_be_planes: bool) -> list[Source]:
     """In the file's order, less levels and focal planes that are stored as further images."""
     if len(pictures) == 1:
         return [pictures[0].open()]
@@ -82,8 +82,11 @@ def _distinct(pictures: list[Picture]) -> list[Source]:
             continue
         size = source.sizes[0]
         for same in planes.values():
-            if could_be_level(same[0].sizes[0], size, (1, 1)) and same_picture(same[0], source):
-                same += [source] * (size == same[0].sizes[0])
+            first = same[0].sizes[0]
+            if size == first and may_be_planes and same_tissue(same[0], source):
+                same.append(source)
+                break
+            if size != first and could_be_level(first, size, (1, 1)) and is_copy(same[0], source):
                 break
         else:
             planes[number] = [source]
@@ -147,7 +150,10 @@ def _laid_out(sources: list[Source]) -> Canvas:
     )
 
 
-def join_scenes(pictures: Sequence[Picture]) -> Source:
-    """Every scan among a file's pictures, as one slide. Labels and macros are never opened."""
-    sources = _distinct(_scans(pictures))
+def join_scenes(pictures: Sequence[Picture], may_be_planes: bool = False) -> Source:
+    """Every scan among a file's pictures, as one slide. Labels and macros are never opened.
+
+    ``may_be_planes`` is for a format that cannot say that two pictures are focal planes.
+    """
+    sources = _distinct(_scans(pictures), may_be_planes)
     return sources[0] if len(sources) == 1 else _laid_out(sources)

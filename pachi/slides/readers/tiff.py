@@ -56,6 +56,8 @@ def _mpp(page: Page, aperio: bool) -> tuple[float, float] | None:
 def open_tiff(tiff: tifffile.TiffFile) -> Source:
     pages = [page.aspage() for page in tiff.pages]
     aperio = pages[0].description.startswith("Aperio") and pages[0].is_tiled
+    if aperio:  # Its thumbnail, label and macro are in strips.
+        pages = [page for page in pages if page.is_tiled]
 
     def opened(pyramid: list[Page]) -> Source:
         format = "aperio" if aperio else "generic-tiff" if pyramid[0].is_tiled else "plain TIFF"
@@ -73,5 +75,6 @@ def open_tiff(tiff: tifffile.TiffFile) -> Source:
                 partial(opened, [first, *rest]),
             )
             for first, *rest in _pyramids(pages, aperio)
-        ]
+        ],
+        may_be_planes=True,
     )
