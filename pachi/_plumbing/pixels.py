@@ -46,7 +46,12 @@ def full_scale(samples: Array) -> int:
     # Unscanned areas may be filled with the widest value, whatever the depth.
     if widest == 255 or not (scanned := samples[samples < widest]).any():
         return int(widest)
-    return (1 << max(8, int(np.percentile(scanned, 99.9)).bit_length())) - 1
+    bright = np.percentile(scanned, 99.9)
+    bits = max(8, int(bright).bit_length())
+    # Shrinking and lossy compression overshoot white, and an odd depth is rare.
+    if bits % 2 and bright < 1.25 * 2 ** (bits - 1):
+        bits -= 1
+    return (1 << bits) - 1
 
 
 def to_8_bits(samples: Array, top: int) -> Array:
