@@ -13,11 +13,13 @@ from scipy import ndimage
 from pachi._plumbing.pixels import Array
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.grid import Grid
+from pachi.slides.overview import MASK_PX, in_squares
 from pachi.slides.readers.source import Source
 
 # Up to each pixel size, the most fine detail for the coarse. The common 40x scans get more room.
 MAX_DETAIL = {0.2: 0.55, 0.3: 1.3}
 _FINEST_UM, _WINDOW_PX, _WINDOWS = 0.2, 256, 12
+_CELL_PX = 3  # Of the mask: about a window.
 
 
 def _detail(rgb: Array) -> list[float]:
@@ -27,15 +29,16 @@ def _detail(rgb: Array) -> list[float]:
     return [float(np.abs(ndimage.laplace(scale)[1:-1, 1:-1]).mean()) for scale in scales]
 
 
-def check_scale(source: Source, grid: Grid, places: Array) -> None:
-    """``places`` are the rows and columns of tiles that are full of tissue."""
+def check_scale(source: Source, grid: Grid, tissue: Array) -> None:
+    """``tissue`` is a mask of MASK_PX pixels a tile."""
     mpp, details = max(grid.mpp_x, grid.mpp_y), []
     if not (bars := [bar for limit, bar in MAX_DETAIL.items() if mpp <= limit]):
         return
     reach = round(_WINDOW_PX * max(1, _FINEST_UM / mpp) / 2)
-    for row, column in np.random.default_rng(0).permutation(places)[:_WINDOWS].tolist():
-        left, top, right, bottom = grid.box(row, column)
-        x, y = (left + right) // 2, (top + bottom) // 2
+    cells = np.argwhere(in_squares(np.minimum, tissue, _CELL_PX)[..., 0])
+    for down, across in (np.random.default_rng(0).permutation(cells)[:_WINDOWS] + 0.5).tolist():
+        x = grid.x + round(across * _CELL_PX / MASK_PX * grid.step_x)
+        y = grid.y + round(down * _CELL_PX / MASK_PX * grid.step_y)
         with suppress(DamagedRegion):
             box = x - reach, y - reach, x + reach, y + reach
             details.append(_detail(source.sample(box, (_WINDOW_PX, _WINDOW_PX))))

@@ -168,5 +168,5 @@ def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
     mask = np.where(ink, np.uint8(INK), stained * np.uint8(TISSUE))
     tiles, coverage = _choose_tiles(mask, unreadable, within)
     if reader.mpp_source == "file":
-        check_scale(reader.source, grid, np.argwhere((tiles == Tile.USED) & (coverage > 0.7)))
+        check_scale(reader.source, grid, mask == TISSUE)
     return Survey(grid, overview, mask, tiles, coverage, lighting.white if lighting else None)
