@@ -14,8 +14,9 @@ import numpy as np
 import psutil
 
 from pachi._plumbing.pixels import Array, resample
+from pachi.datasets.bach import BACH_FIELD_UM
 from pachi.datasets.images import load_image
-from pachi.datasets.patches import BACH_FIELD_UM, Patch
+from pachi.datasets.patch import Patch
 
 ROOT = Path(__file__).resolve().parents[1]
 CORES = len(os.sched_getaffinity(0))

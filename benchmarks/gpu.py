@@ -24,7 +24,7 @@ from pachi.models.engines.base import join
 from pachi.models.engines.pytorch import COMPILE_FROM_TILES, TorchEngine
 from pachi.models.heads import load_heads
 from pachi.models.network import Backbone, Backbones
-from pachi.models.weights import DEFAULT_BACKBONES, find_weights
+from pachi.models.weights import PAPER_BACKBONES, find_weights
 
 BATCH, MAX_ERROR = 64, 0.01
 
@@ -58,7 +58,7 @@ def main() -> int:
     hardware = "a CPU" if args.device == "cpu" else torch.cuda.get_device_name()
     print(f"torch {torch.__version__} on {hardware}")
     torch.manual_seed(0)
-    network, heads = Backbones(map(backbone, DEFAULT_BACKBONES)), load_heads(DEFAULT_MODEL)
+    network, heads = Backbones(map(backbone, PAPER_BACKBONES)), load_heads(DEFAULT_MODEL)
     blobs = torch.nn.functional.interpolate(
         torch.rand(min(BATCH, args.tiles), 3, 40, 40), 224, mode="bilinear"
     )

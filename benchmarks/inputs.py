@@ -13,7 +13,7 @@ from common import GLASS, mosaic
 
 from pachi.config import load_settings
 from pachi.datasets.images import at_scale
-from pachi.datasets.patches import Patch
+from pachi.datasets.patch import Patch
 from pachi.pipeline.plan import Plan
 from pachi.pipeline.planner import Planner
 from pachi.slides.pyramid import write_pyramid

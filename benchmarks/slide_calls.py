@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from common import mosaic, read_cohort, row, snakemake
 
-from pachi.datasets.patches import read_bach
+from pachi.datasets.bach import read_bach
 from pachi.slides.pyramid import write_pyramid
 
 ROWS, COLUMNS, CARCINOMAS = 2, 4, ("in_situ", "invasive")

@@ -15,7 +15,7 @@ from beside_peers import peers_large, peers_small, reading
 from inputs import Bench
 from stages import dry_runs, interfaces, large_slides, many_slides
 
-from pachi.datasets.patches import read_bach
+from pachi.datasets.bach import read_bach
 
 PARTS = {
     part.__name__: part

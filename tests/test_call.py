@@ -1,18 +1,32 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pachi.aggregate.call import call_slide
+from pachi.aggregate.foci import TUMOUR_COLUMNS, find_foci
 from pachi.aggregate.patients import roll_up
-from pachi.datasets.patches import BACH_CLASSES
+from pachi.datasets.bach import BACH_CLASSES
 from pachi.models.description import DEFAULT_MODEL, read_description
 
 RULE = read_description(DEFAULT_MODEL).call
-NORMAL, BENIGN, IN_SITU, INVASIVE = 0.04 + 0.84 * np.eye(4)
+NORMAL, BENIGN, IN_SITU, INVASIVE = 0.01 + 0.96 * np.eye(4)
+TILE_MM = 0.2464
+SEVERITY = ["normal", "benign", "", "in_situ", "invasive"]  # No call lies between.
 
 
-def call(grid):
-    places = np.argwhere(np.ones(grid.shape[:2]))
-    return call_slide(places, np.full(len(places), 0.0848), grid.reshape(-1, 4), BACH_CLASSES, RULE)
+def tiles(grid):
+    """NaN is glass."""
+    tissue = np.isfinite(grid[..., 0])
+    return np.argwhere(tissue), np.full(tissue.sum(), TILE_MM**2), grid[tissue], BACH_CLASSES
+
+
+def call(grid, rule=RULE):
+    return call_slide(*tiles(grid), rule)
+
+
+def foci(grid, rule=RULE):
+    return find_foci(*tiles(grid), rule, TILE_MM)
 
 
 def normal(side):
@@ -27,13 +41,82 @@ def test_fifteen_percent_of_invasive_carcinoma_outranks_the_majority(side):
     found = call(grid)
     assert found.category == "invasive"
     assert found.support.mean() <= 0.15
-    assert found.probabilities[3] == pytest.approx(0.88)
+    assert found.probabilities[3] == pytest.approx(0.97)
 
 
-def test_stray_tiles_do_not_make_a_cancer():
+def test_stray_tiles_make_no_cancer_but_are_sent_for_review():
     grid = normal(30)
     grid[::3, ::3] = [0, 0, 0, 1]
-    assert call(grid).category == "normal"
+    assert call(grid).category == ""
+    assert len(foci(grid)) == 100
+
+
+@pytest.mark.parametrize("side", [3, 18, 70])
+@pytest.mark.parametrize("around", [NORMAL, BENIGN])
+def test_one_suspicious_tile_keeps_any_slide_from_being_cleared(side, around):
+    grid = np.tile(around, (side, side, 1))
+    assert call(grid).category == BACH_CLASSES[around.argmax()]
+    grid[1, 1] = INVASIVE
+    assert call(grid).category == ""
+    assert "Suspicious of in_situ or invasive" in call(grid).reason
+
+
+def test_a_benign_patch_does_not_clear_a_slide_that_is_likely_carcinoma():
+    grid = np.tile([0.2, 0.2, 0.3, 0.3], (10, 10, 1))
+    grid[:3, :4] = BENIGN
+    assert call(grid).category not in ("normal", "benign")
+
+
+def test_a_certain_tumour_of_two_millimetres_in_an_excision_is_called_and_measured():
+    grid = normal(80)
+    grid[np.hypot(*np.ogrid[-20:60, -30:50]) * TILE_MM <= 1] = INVASIVE
+    grid[70, 70] = IN_SITU
+    assert call(grid).category == "invasive"
+    first, second = foci(grid)
+    assert (first.category, second.category) == ("invasive", "in_situ")
+    assert first.area_mm2 == pytest.approx(np.pi, rel=0.1)
+    assert first.diameter_mm == pytest.approx(2, abs=TILE_MM)
+    assert first.score == pytest.approx(0.98)
+    assert RULE.focus_confidence < second.score < first.score
+
+
+@st.composite
+def slides_and_more_carcinoma(draw):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    side = draw(st.integers(2, 14))
+    lean = draw(st.sampled_from([NORMAL, BENIGN, IN_SITU, INVASIVE, (NORMAL + INVASIVE) / 2]))
+    grid = rng.dirichlet(0.05 + draw(st.sampled_from([1, 4, 40])) * lean, (side, side))
+    grid[rng.random((side, side)) < draw(st.sampled_from([0, 0.3, 0.6]))] = np.nan
+    grid[0, 0] = NORMAL
+    levels = st.sampled_from([None, 0.3, 0.6, 0.9])
+    rule = RULE.overridden(
+        {
+            "min_confidence": draw(levels),
+            "focus_confidence": draw(levels),
+            "min_fraction": draw(levels),
+        }
+    )
+    more, chosen = grid.copy(), rng.random((side, side)) < draw(st.sampled_from([0.02, 0.2, 0.7]))
+    tumour = np.nan_to_num(grid[..., 2:].sum(axis=2))
+    if draw(st.booleans()):  # Suspicious tiles of either kind, on glass or on clear tissue.
+        chosen &= tumour < rule.focus_confidence
+        level = rng.uniform(rule.focus_confidence + 1e-6, 1, (chosen.sum(), 1))
+        kind = rng.dirichlet([0.5, 0.5], chosen.sum())
+        more[chosen] = np.hstack([(1 - level) * [0.5, 0.5], level * kind])
+    else:  # Foci become more certain, and more invasive.
+        chosen &= tumour >= rule.focus_confidence
+        more[chosen] += rng.random((chosen.sum(), 1)) * ([0, 0, 0, 1] - more[chosen])
+    return grid, more, rule
+
+
+@given(slides_and_more_carcinoma())
+def test_adding_carcinoma_never_makes_a_call_milder_or_a_score_lower(case):
+    before, after, rule = case
+    calls = [SEVERITY.index(call(grid, rule).category) for grid in (before, after)]
+    assert calls[0] <= calls[1]
+    scores = [max((focus.score for focus in foci(g, rule)), default=0) for g in (before, after)]
+    assert scores[0] <= scores[1] + 1e-12
+    assert not (foci(after, rule) and calls[1] < SEVERITY.index(""))
 
 
 def test_a_small_tumour_in_a_large_slide_is_found():
@@ -51,7 +134,7 @@ def test_invasion_beside_more_carcinoma_in_situ_is_invasive():
 
 @pytest.mark.parametrize("mean", [[0.27, 0.27, 0.23, 0.23], [0.5, 0.05, 0.4, 0.05]])
 def test_weak_evidence_is_withheld(mean):
-    found = call(np.tile(mean, (10, 10, 1)))
+    found = call(np.tile(mean, (10, 10, 1)), RULE.overridden({"focus_confidence": 0.5}))
     assert found.category == ""
     assert "Weak evidence" in found.reason
 
@@ -77,10 +160,21 @@ def test_a_patient_has_the_worst_call_and_an_unjudged_slide_shows():
         ("e", "", ""),
         ("f", "", "normal"),
     ]
-    rows = roll_up([slide(*values) for values in slides], BACH_CLASSES)
+    rows = roll_up([slide(*values) for values in slides], BACH_CLASSES, RULE)
     assert [(row["status"], row.get("category")) for row in rows] == [
         ("ok", "in_situ"),
         ("partial", "benign"),
         ("no_call", None),
         ("ok", "normal"),
     ]
+
+
+def test_a_patient_is_not_cleared_while_one_slide_has_a_focus():
+    clear = {"slide": "a", "status": "ok", "category": "normal", "area_normal_mm2": 6}
+    clear |= {"tumour_score": 0.1, "tumour_mm2": 0, "foci": 0, "largest_focus_mm": 0}
+    doubted = {"slide": "b", "status": "no_call", "category": ""}
+    doubted |= {"tumour_score": 0.8, "tumour_mm2": 0.5, "foci": 2, "largest_focus_mm": 0.7}
+    slides = [{"patient": "P", "tissue_mm2": 5, **slide} for slide in (clear, doubted)]
+    (row,) = roll_up(slides, BACH_CLASSES, RULE)
+    assert (row["status"], row.get("category"), row["deciding_slide"]) == ("no_call", None, "b")
+    assert [row[name] for name in TUMOUR_COLUMNS] == [0.8, 0.5, 0.05, 2, 0.7]

@@ -9,16 +9,14 @@ import synthetic
 import tifffile
 from support import DATA, needs_data, read_csv
 
+from pachi.datasets.bach import read_bach
+from pachi.datasets.breakhis import breakhis_patch, read_breakhis, read_official_folds
 from pachi.datasets.images import at_scale, load_image
-from pachi.datasets.patches import Patch, breakhis_patch, read_bach, read_breakhis, read_patches
+from pachi.datasets.patch import Patch
+from pachi.datasets.patches import read_patches
 from pachi.errors import SlideError
 from pachi.evaluation.folds import assign_folds, group_images
-from pachi.training.benchmarks.protocols import (
-    BACH_PROBLEMS,
-    BREAKHIS_PROBLEMS,
-    make_splits,
-    read_official_folds,
-)
+from pachi.training.benchmarks.protocols import BACH_PROBLEMS, BREAKHIS_PROBLEMS, make_splits
 
 NAME = "SOB_M_DC-14-2523CD-400-012.png"
 
@@ -51,6 +49,18 @@ def test_class_folders_and_a_sheet_are_the_same_dataset(tmp_path):
     assert {patch.label for patch in patches} == {"In situ"}
     with pytest.raises(SlideError, match="covers 224 x 112 µm, and the model needs 291"):
         at_scale(patches[0], 1.3)
+
+
+def test_a_users_file_is_not_taken_for_bachs_by_its_name(tmp_path):
+    for folder in ("mine", "Photos"):
+        (tmp_path / folder / "benign").mkdir(parents=True)
+        (tmp_path / folder / "benign/b045.png").touch()
+    for mpp in (None, 0.25):
+        (mine,) = read_patches(tmp_path / "mine", mpp)
+        assert (mine.mpp, mine.field_um, mine.test) == (mpp, None, False)
+    (bach,), (rescaled,) = (read_patches(tmp_path / "Photos", mpp) for mpp in (None, 0.25))
+    assert (round(bach.field_um[0]), bach.test) == (860, True)
+    assert (rescaled.mpp, rescaled.field_um) == (0.25, None)
 
 
 def test_identical_files_and_neighbouring_names_stay_together():

@@ -10,8 +10,8 @@ import torch
 from support import DATA, execute, needs_data
 
 import pachi
+from pachi.datasets.bach import read_bach
 from pachi.datasets.images import at_scale, cut_tiles
-from pachi.datasets.patches import read_bach
 from pachi.errors import InputError
 from pachi.models.description import DEFAULT_MODEL
 from pachi.models.engines import conversion
@@ -61,8 +61,8 @@ def test_a_later_format_or_altered_weights_are_refused(tiny, tmp_path):
         file.write(b"!")
     with pytest.raises(InputError, match="is not the file"):
         pachi.load_model(folder, engine="torch", weights=tiny["weights"]).predict(TILES)
-    (folder / "model.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="model format 2"):
+    (folder / "model.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="model format 99"):
         pachi.load_model(folder)
 
 
@@ -78,6 +78,21 @@ def test_pytorch_runs_what_cannot_be_converted_and_the_log_says_so(
         )
     assert "so PyTorch runs it" in caplog.text
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def test_a_purged_cache_is_made_again_and_an_unwritable_one_is_named(tiny, tmp_path, monkeypatch):
+    def predict():
+        return pachi.load_model(tiny["model"], "cpu", weights=tiny["weights"]).predict(TILES)
+
+    monkeypatch.setenv("PACHI_CACHE", str(tmp_path / "cache"))
+    expected = predict()
+    for path in list(tmp_path.rglob("net.*")):
+        path.unlink()
+    np.testing.assert_allclose(predict(), expected, atol=1e-4)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PACHI_CACHE", str(tmp_path / "file/cache"))
+    with pytest.raises(pachi.PachiError, match=r"cannot be written.*Set PACHI_CACHE"):
+        predict()
 
 
 def test_the_runtime_makes_no_telemetry_identifier(tiny, tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ def results(tmp_path_factory, tiny):
         **tiny,
         slides=folder / "007.scn",
         results=folder / "results",
+        min_area_mm2=0.125,
         exports="ome-zarr,features" + ",tiatoolbox" * HAS_TIATOOLBOX,
     )
     return folder / "results"
@@ -62,6 +63,31 @@ def test_geojson_is_in_qupaths_frame_as_regions_and_tiles(results):
     assert all(
         shapely.union_all(parts).equals(shapely.box(*SQUARE.ravel())) for parts in found.values()
     )
+
+
+def test_the_focus_is_listed_measured_and_outlined(results):
+    (focus,), (slide,) = read_csv(results / "foci.csv"), read_csv(results / "cohort.csv")
+    assert list(focus) == [
+        "slide",
+        "focus",
+        "category",
+        "score",
+        "area_mm2",
+        "diameter_mm",
+        "x",
+        "y",
+    ]
+    assert (focus["slide"], focus["focus"], focus["category"]) == ("007", "1", "invasive")
+    assert shapely.box(*LEVEL0).contains(shapely.Point(int(focus["x"]), int(focus["y"])))
+    assert float(focus["area_mm2"]) == pytest.approx(4 * (TILE * MPP / 1000) ** 2, rel=0.05)
+    assert (slide["tumour_score"], slide["tumour_mm2"]) == (focus["score"], focus["area_mm2"])
+    assert float(slide["tumour_fraction"]) == pytest.approx(4 / 15, rel=0.05)
+    assert slide["min_area_mm2"] == "0.125"  # The user's, and not the model's.
+    drawn = json.loads((results / "qupath/007.geojson").read_text())["features"][0]
+    assert drawn["properties"]["name"] == "Focus 1: invasive"
+    outline, square = shapely.geometry.shape(drawn["geometry"]), shapely.box(*SQUARE.ravel())
+    assert len(outline.exterior.coords) > 12
+    assert (outline & square).area > 0.97 * square.area > 0.8 * outline.area
 
 
 @needs_tiatoolbox

@@ -79,4 +79,7 @@ def test_sorting_filtering_and_opening_a_slide(results):
         expect(page.locator("#excluded")).to_be_hidden()
         assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     assert trouble == []
+    pages = "".join(path.read_text() for path in (results / "pages").iterdir())
+    assert "x.svs" not in pages  # File names often hold patients' names.
+    assert "likeliest" not in pages
     assert all(url.startswith(("file:", "data:")) for url in requests)

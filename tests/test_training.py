@@ -6,20 +6,23 @@ import numpy as np
 import pytest
 import synthetic
 import torch
+from PIL import Image
 from safetensors.torch import load_file
-from support import options_of, read_csv, run, snakemake
+from support import ROOT, options_of, read_csv, run, snakemake
 from synthetic import TILE, write_slide
 
 import pachi
+from pachi._plumbing import versions
 from pachi.errors import InputError
 from pachi.models.description import read_description
 from pachi.models.network import SwinHead
-from pachi.training import features, fit
+from pachi.training import features, fit, inputs
 from pachi.training import parallel as folds
 from pachi.training.benchmarks import design
 from pachi.training.benchmarks import run as benchmarking
-from pachi.training.calibrate import fit_temperature, subtype_confidence
 from pachi.training.recipes import RECIPES
+from pachi.training.subtypes import subtype_confidence
+from pachi.training.task import fit_temperature
 from pachi.training.train import train
 
 
@@ -44,11 +47,13 @@ def test_the_model_records_how_it_was_made_and_how_it_did(tiny):
         assert fact in card
 
 
-def test_folding_the_training_wrapper_keeps_the_logits():
+@pytest.mark.parametrize("keep", [False, True])
+def test_folding_the_training_wrapper_keeps_the_logits(keep):
     torch.manual_seed(0)
-    wrapped = fit._Standardised(
-        SwinHead(16, 3), torch.rand(16), torch.rand(16) + 0.1, RECIPES["pachi"]
+    wrapped = fit.Standardised(
+        SwinHead(16, 3), torch.rand(16), torch.rand(16) + 0.1, RECIPES["pachi"], keep
     ).eval()
+    torch.nn.init.normal_(wrapped.tied.weight, std=0.1)
     maps = torch.rand(3, 16, 7, 7)
     expected = wrapped(maps)
     torch.testing.assert_close(wrapped.folded()(maps), expected)
@@ -64,13 +69,15 @@ def test_training_is_seeded_and_resumes_from_whatever_survived(
         sorted(tmp_path.glob("features/*.zarr/*-1")),
         sorted(tmp_path.glob("features/fits*/*")),
     )
-    shutil.rmtree(arrays[0])
-    heads[0].unlink()
+    next(arrays[0].glob("c*")).unlink()  # As a cluster's purge leaves a cache.
+    heads[0].write_bytes(b"")
     kept = {path: path.stat().st_mtime_ns for path in (*arrays[1:], *heads[1:])}
     assert read_description(train(options_of(1, **config))).heads_sha256 == first
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    assert [path.name for path in (tmp_path / "models").iterdir()] == ["custom"]
     monkeypatch.setattr(features, "open_engine", None)  # Another seed needs no backbone.
     assert read_description(train(options_of(**config, seed=1))).heads_sha256 != first
+    assert read_description(tmp_path / "models/custom.1").heads_sha256 == first
 
 
 def test_retraining_subtypes_keeps_the_category_head(tiny, training, datasets, quick):
@@ -142,10 +149,38 @@ def test_bad_data_is_named_and_the_earlier_model_stays(training, tmp_path, tiny)
     assert "subtype" in read_description(tiny["model"]).tasks
 
 
+def test_one_tiny_crop_is_blamed_and_does_not_set_the_scale(training, tmp_path):
+    patches = synthetic.write_patches(tmp_path / "patches", {"a": "normal", "b": "invasive"}, 3)
+    Image.fromarray(synthetic.tissue("normal")[:40, :40]).save(patches / "a/crop.png")
+    with pytest.raises(InputError, match=r"a problem:\n.*crop\.png covers 52 x 52 µm.*needs 291"):
+        train(options_of(**training, patches=patches, mpp=1.3))
+
+
+def test_a_benchmark_is_stale_once_its_fold_files_or_the_code_change(
+    training, datasets, tmp_path, monkeypatch
+):
+    breakhis = shutil.copytree(datasets["breakhis"], tmp_path / "breakhis")
+    options = options_of(**training, breakhis=breakhis)
+    keys = [inputs.inputs_key("benchmark_breakhis", options) for _ in range(2)]
+    for side in ("train", "test"):
+        (breakhis / "dsfold1.txt").write_text(f"SOB_B_A-14-100AB-100-001.png|100|1|{side}")
+        keys.append(inputs.inputs_key("benchmark_breakhis", options))
+    code = shutil.copytree(
+        ROOT / "pachi", tmp_path / "pachi", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    monkeypatch.setattr(versions, "__file__", str(code / "_plumbing/versions.py"))
+    monkeypatch.setattr(inputs, "code_digest", versions.code_digest.__wrapped__)
+    recipes = code / "training/recipes.py"
+    recipes.write_text(recipes.read_text().replace("epochs=8", "epochs=9"))
+    keys.append(inputs.inputs_key("benchmark_breakhis", options))
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 4
+
+
 def test_chance_results_are_flattened_and_name_no_subtype():
     rng, classes = np.random.default_rng(0), list("abcd")
     labels, logits = rng.integers(4, size=60), 5 * rng.normal(size=(60, 1, 4))
-    assert fit_temperature(list(logits), labels) > 10
+    assert fit_temperature(list(logits), labels, np.ones(60)) > 10
     guesses = np.eye(4)[logits[:, 0].argmax(axis=1)]
     assert subtype_confidence(guesses, labels, np.arange(60), classes, classes) is None
     assert subtype_confidence(np.eye(4)[labels], labels, np.arange(60), classes, classes) == 0.5

@@ -1,18 +1,21 @@
-"""From tile probabilities to a slide call: the most severe class with enough confident area."""
+"""From tile probabilities to a slide call.
+
+Every test here counts tiles above a threshold, and none averages a tile with others. So more
+tumour, or more certain tumour, can never make a call milder.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 
 from pachi._plumbing.pixels import Array
+from pachi.aggregate.foci import label_regions, tier_probability
 from pachi.models.description import CallRule
 
 UNDETERMINED = "undetermined"
 MIN_TILES = 3
-MAX_SEVERE_SHARE = 1 / 3  # The background is not called while the worst tier is this likely.
-_NEIGHBOURS = np.outer([1, 2, 1], [1, 2, 1]).astype(float)
+MAX_SEVERE_SHARE = 1 / 3  # No slide is cleared while the worst tier is this likely.
 
 
 @dataclass(frozen=True)
@@ -23,27 +26,13 @@ class Call:
     probabilities: Array  # Their mean over those tiles.
 
 
-def smooth(places: Array, probabilities: Array) -> Array:
-    """Average each tile with its neighbours, so that no stray tile is confident."""
-    grid = np.zeros((*(places.max(axis=0) + 1), probabilities.shape[1]))
-    grid[tuple(places.T)] = probabilities
-    near = ndimage.convolve(grid, _NEIGHBOURS[..., None], mode="constant")[tuple(places.T)]
-    return np.asarray(near / near.sum(axis=1, keepdims=True))
-
-
-def _connected(places: Array, chosen: Array, areas: Array, min_area_mm2: float) -> Array:
-    """Of the ``chosen`` tiles, those in a connected region of at least that area."""
-    grid = np.zeros(places.max(axis=0) + 1, bool)
-    grid[tuple(places.T)] = chosen
-    regions = ndimage.label(grid, np.ones((3, 3)))[0][tuple(places.T)]
-    return np.asarray(chosen & (np.bincount(regions, areas)[regions] >= min_area_mm2))
-
-
 def call_slide(
     places: Array, areas_mm2: Array, probabilities: Array, classes: Sequence[str], rule: CallRule
 ) -> Call:
     """``places`` holds each tile's row and column, and ``probabilities`` a column a class."""
     everywhere = np.ones(len(places), bool)
+    shares = [tier_probability(probabilities, classes, tier) for tier in rule.tiers]
+    suspicious = shares[-1] >= rule.focus_confidence
 
     def resting_on(support: Array, category: str, reason: str = "") -> Call:
         mean = np.average(probabilities[support], axis=0, weights=areas_mm2[support])
@@ -52,30 +41,41 @@ def call_slide(
     if len(places) < MIN_TILES:
         reason = f"Too little tissue: {len(places)} usable tile(s), and a call needs {MIN_TILES}."
         return resting_on(everywhere, "", reason)
-    # A share of the tissue, since false regions grow with it, capped so as not to hide a tumour.
-    enough = min(rule.min_fraction * areas_mm2.sum(), rule.certain_area_mm2)
+    # A share of the clear tissue, since false regions grow with it, capped so as to hide no tumour.
+    enough = min(rule.min_fraction * areas_mm2[~suspicious].sum(), rule.certain_area_mm2)
 
-    def region(chosen: Array) -> Array | None:
-        found = _connected(places, chosen, areas_mm2, rule.min_area_mm2)
-        return found if found.any() and areas_mm2[found].sum() >= enough else None
+    def lesion(chosen: Array, share: float = 1) -> Array | None:
+        regions = label_regions(places, chosen)
+        found = chosen & (np.bincount(regions, areas_mm2)[regions] >= share * rule.min_area_mm2)
+        return found if found.any() and areas_mm2[found].sum() >= share * enough else None
 
-    smoothed = smooth(places, probabilities)
-    for tier, confidence in reversed(list(zip(rule.tiers[1:], rule.confidence, strict=True))):
-        within = smoothed[:, [classes.index(name) for name in tier]]
-        if (lesion := region(within.sum(axis=1) >= confidence)) is None:
-            continue
-        for index in reversed(range(len(tier))):
-            if (own := region(lesion & (within.argmax(axis=1) == index))) is not None:
+    def call_tier(number: int) -> Call | None:
+        tier = rule.tiers[number]
+        if (found := lesion(shares[number] >= rule.confidence[number - 1])) is None:
+            return None
+        leading = probabilities[:, [classes.index(name) for name in tier]].argmax(axis=1)
+        # Half of the area is enough, so that the worse class is called wherever it is the larger.
+        for index in reversed(range(1, len(tier))):
+            if (own := lesion(found & (leading >= index), 0.5)) is not None:
                 return resting_on(own, tier[index])
-        return resting_on(lesion, tier[within[lesion].mean(axis=0).argmax()])
-    call = resting_on(everywhere, rule.tiers[0][0])
-    shares = [sum(call.probabilities[classes.index(name)] for name in tier) for tier in rule.tiers]
-    if np.argmax(shares) == 0 and shares[-1] <= MAX_SEVERE_SHARE:
+        return resting_on(found, tier[0])
+
+    if call := call_tier(len(rule.tiers) - 1):
         return call
-    rival = np.argmax(shares) or len(shares) - 1
+    if suspicious.any():
+        reason = f"Suspicious of {' or '.join(rule.tiers[-1])}, but too small or uncertain to call."
+        return resting_on(suspicious, "", reason)
+    means = [np.average(share, weights=areas_mm2) for share in shares]
+    rival = len(means) - 1
+    if means[-1] <= MAX_SEVERE_SHARE:
+        for number in reversed(range(1, len(rule.tiers) - 1)):
+            if call := call_tier(number):
+                return call
+        if not (rival := int(np.argmax(means))):
+            return resting_on(everywhere, rule.tiers[0][0])
     reason = (
         f"Weak evidence: {' or '.join(rule.tiers[rival])} has a mean probability of "
-        f"{shares[rival]:.0%}, but too little of the tissue is confident."
+        f"{means[rival]:.0%}, but too little of the tissue is confident."
     )
     return resting_on(everywhere, "", reason)
 

@@ -3,37 +3,72 @@
 from collections import defaultdict
 from typing import Any
 
+from pachi.aggregate.foci import TUMOUR_COLUMNS
+from pachi.models.description import CallRule
+
 Row = dict[str, Any]
+NAMED_SLIDES = 10
 
 
-def patient_columns(classes: list[str]) -> list[str]:
+def patient_columns(classes: list[str], rule: CallRule) -> list[str]:
     return [
         *("patient", "status", "reason", "category", "confidence", "subtype", "deciding_slide"),
-        *("slides", "slides_called", "tissue_mm2", *(f"area_{name}_mm2" for name in classes)),
+        *("slides", "slides_called", *TUMOUR_COLUMNS, "tissue_mm2"),
+        *(f"area_{name}_mm2" for name in classes),
+        *rule.thresholds,
     ]
 
 
-def _patient(slides: list[Row], classes: list[str]) -> Row:
+def _measurements(slides: list[Row], classes: list[str]) -> Row:
+    def total(name: str, of: list[Row]) -> float:
+        return round(sum(slide.get(name) or 0 for slide in of), 4)
+
+    row = {
+        name: total(name, slides) for name in ("tissue_mm2", *(f"area_{c}_mm2" for c in classes))
+    }
+    if scored := [slide for slide in slides if "tumour_score" in slide]:
+        row |= {name: total(name, scored) for name in ("tumour_mm2", "foci")}
+        row |= {name: max(s[name] for s in scored) for name in ("tumour_score", "largest_focus_mm")}
+        row["tumour_fraction"] = round(row["tumour_mm2"] / row["tissue_mm2"], 4)
+    return row
+
+
+def _names(slides: list[Row]) -> str:
+    return ", ".join(slide["slide"] for slide in slides[:NAMED_SLIDES])
+
+
+def _call(slides: list[Row], classes: list[str], tumour: list[str]) -> Row:
     called = [slide for slide in slides if slide["status"] == "ok"]
-    unjudged = [slide["slide"] for slide in slides if slide["status"] in ("no_call", "failed")]
-    row = {"patient": slides[0]["patient"], "slides": len(slides), "slides_called": len(called)}
-    for name in ("tissue_mm2", *(f"area_{name}_mm2" for name in classes)):
-        row[name] = round(sum(slide.get(name) or 0 for slide in slides), 4)
-    reason = f"No call on {', '.join(unjudged[:10])}." if unjudged else ""
+    unjudged = [slide for slide in slides if slide["status"] in ("no_call", "failed")]
+    suspicious = sorted((s for s in unjudged if s.get("foci")), key=lambda s: -s["tumour_score"])
+    if suspicious and not any(slide["category"] in tumour for slide in called):
+        reason = f"Suspicious foci on {_names(suspicious)}."
+        return {"status": "no_call", "reason": reason, "deciding_slide": suspicious[0]["slide"]}
+    reason = f"No call on {_names(unjudged)}." if unjudged else ""
     if not called:
-        return row | {"status": "no_call", "reason": reason or "No tissue found."}
+        return {"status": "no_call", "reason": reason or f"No tissue on {_names(slides)}."}
     worst = max(
         called, key=lambda s: (classes.index(s["category"]), s[f"area_{s['category']}_mm2"])
     )
     # A slide that was not judged might hold something worse, unless nothing is.
     status = "partial" if unjudged and worst["category"] != classes[-1] else "ok"
-    row |= {name: worst.get(name) for name in ("category", "confidence", "subtype")}
+    row = {name: worst.get(name) for name in ("category", "confidence", "subtype")}
     return row | {"status": status, "reason": reason, "deciding_slide": worst["slide"]}
 
 
-def roll_up(cohort: list[Row], classes: list[str]) -> list[Row]:
+def roll_up(cohort: list[Row], classes: list[str], rule: CallRule) -> list[Row]:
     """A slide without a patient has a row of its own."""
     by_patient = defaultdict(list)
     for row in cohort:
         by_patient[row["patient"] or ("", row["id"])].append(row)
-    return [_patient(slides, classes) for slides in by_patient.values()]
+    return [
+        {
+            "patient": slides[0]["patient"],
+            "slides": len(slides),
+            "slides_called": sum(slide["status"] == "ok" for slide in slides),
+            **_measurements(slides, classes),
+            **_call(slides, classes, rule.tiers[-1]),
+            **rule.thresholds,
+        }
+        for slides in by_patient.values()
+    ]

@@ -1,4 +1,4 @@
-"""A patch as the model sees it: at the model's scale, stain-normalised, and cut into tiles."""
+"""A patch as the model sees it: at the model's scale, and cut into tiles."""
 
 import math
 from pathlib import Path
@@ -8,7 +8,7 @@ from PIL import Image
 
 from pachi._plumbing.pixels import Array, deep_png, from_array, on_glass, resample
 from pachi._plumbing.sizes import TILE_PX
-from pachi.datasets.patches import Patch
+from pachi.datasets.patch import Patch
 from pachi.errors import SlideError
 
 MAX_PATCH_PIXELS = 80_000_000
@@ -57,14 +57,14 @@ def image_field_um(patch: Patch) -> tuple[float, float]:
         return math.inf, math.inf
 
 
-def at_scale(patch: Patch, model_mpp: float | None) -> Array:
+def at_scale(patch: Patch, model_mpp: float | None, min_share: float = MIN_TILE_SHARE) -> Array:
     """The patch's pixels at ``model_mpp``; for a model without a scale, squeezed into one tile."""
     image = load_image(patch.path)
     if model_mpp is None:
         return resample(np.asarray(image), (TILE_PX, TILE_PX))
     width_um, height_um = field_um(patch, image.size)
     size = round(width_um / model_mpp), round(height_um / model_mpp)
-    if min(size) < MIN_TILE_SHARE * TILE_PX:
+    if min(size) < min_share * TILE_PX:
         raise SlideError(
             f"{patch.path.name} covers {width_um:.0f} x {height_um:.0f} µm, and the model needs "
             f"{TILE_PX * model_mpp:.0f} µm a side. Use larger patches, or train on these."

@@ -1,7 +1,9 @@
 """Matching the class names that users type."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+
+from pachi.errors import refuse
 
 
 def class_key(label: str) -> str:
@@ -11,3 +13,22 @@ def class_key(label: str) -> str:
 
 def match_class(label: str, classes: Collection[str]) -> str | None:
     return next((name for name in classes if class_key(name) == class_key(label)), None)
+
+
+IGNORE = "ignore"
+
+
+def read_renames(pairs: Sequence[str]) -> dict[str, str]:
+    """The `labels` setting, by ``class_key``. Each of its items is `old:new`."""
+    parts = [[name.strip() for name in pair.rpartition(":")[::2]] for pair in pairs]
+    problems = [
+        f"{pair!r} is not old:new, such as IDC:invasive."
+        for pair, names in zip(pairs, parts, strict=True)
+        if not all(names)
+    ]
+    renames: dict[str, str] = {}
+    for old, new in parts:
+        if renames.setdefault(class_key(old), new) != new:
+            problems.append(f"{old} is given two new names.")
+    refuse("labels", problems)
+    return renames

@@ -1,11 +1,12 @@
 """Classification metrics, with intervals from resampling patients."""
 
 import numpy as np
+import sklearn.metrics
 
 from pachi._plumbing.pixels import Array
 
 CALIBRATION_BINS = 10
-RESAMPLES = 1000
+RESAMPLES = 200
 METRICS = (
     *("accuracy", "accuracy_one_vs_rest", "balanced_accuracy", "sensitivity", "specificity"),
     *("precision", "f1", "auc", "calibration_error"),
@@ -16,20 +17,20 @@ def confusion_matrix(
     truth: Array, predicted: Array, size: int, weights: Array | None = None
 ) -> Array:
     """Rows are true classes, and columns predicted ones."""
-    return np.bincount(truth * size + predicted, weights, size * size).reshape(size, size)
-
-
-def ranked_counts(positive: Array, score: Array, weights: Array) -> tuple[Array, Array]:
-    """True and false positives at each distinct threshold, from the highest down."""
-    order = np.argsort(-score, kind="stable")
-    last = np.append(np.diff(score[order]) != 0, True)
-    found, false = (np.cumsum((weights * side)[order])[last] for side in (positive, ~positive))
-    return np.append(0, found), np.append(0, false)
+    return np.asarray(
+        sklearn.metrics.confusion_matrix(
+            truth, predicted, labels=np.arange(size), sample_weight=weights
+        )
+    )
 
 
 def _auc(positive: Array, score: Array, weights: Array) -> float:
-    found, false = ranked_counts(positive, score, weights)
-    return float(np.trapezoid(found / found[-1], false / false[-1])) if false[-1] else np.nan
+    if not weights[~positive].any():
+        return np.nan
+    false, found, _ = sklearn.metrics.roc_curve(
+        positive, score, sample_weight=weights, drop_intermediate=False
+    )
+    return float(np.trapezoid(found, false))
 
 
 def scores(
@@ -70,6 +71,7 @@ def scores(
     }
 
 
+@sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
 def with_intervals(
     truth: Array, probabilities: Array, groups: Array, predicted: Array | None = None
 ) -> dict[str, tuple[float, float, float]]:
@@ -78,7 +80,7 @@ def with_intervals(
     rng = np.random.default_rng(0)
     values = scores(truth, probabilities, predicted)
     draws = []
-    for _ in range(RESAMPLES if len(truth) < 5000 else RESAMPLES // 5):
+    for _ in range(RESAMPLES):
         weights = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
         draws.append(scores(truth, probabilities, predicted, weights[member_of].astype(float)))
     result = {}

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from sklearn.metrics import precision_recall_curve, roc_curve
 
 from pachi._plumbing.colours import PALETTE
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array
-from pachi.evaluation.metrics import confusion_matrix, ranked_counts
+from pachi.evaluation.metrics import confusion_matrix
 
 
 def draw_performance(
@@ -37,10 +38,10 @@ def draw_performance(
     matrix.set_yticks(range(len(names)), names)
     matrix.set(xlabel="Called", ylabel="True")
     for number in np.unique(truth) if len(set(truth)) > 1 else ():
-        found, false = ranked_counts(truth == number, probabilities[:, number], np.ones(len(truth)))
         style = {"color": PALETTE[number % len(PALETTE)], "label": names[number]}
-        roc.plot(false / false[-1], found / found[-1], **style)
-        recall.step(found[1:] / found[-1], found[1:] / (found + false)[1:], **style)
+        scored = truth == number, probabilities[:, number]
+        roc.plot(*roc_curve(*scored)[:2], **style)
+        recall.step(*precision_recall_curve(*scored)[1::-1], where="post", **style)
     roc.plot([0, 1], [0, 1], ":", color="grey", label="chance")
     roc.set(title="ROC", xlabel="1 - specificity", ylabel="Sensitivity")
     recall.set(title="Precision and recall", xlabel="Recall", ylabel="Precision")

@@ -9,11 +9,12 @@ from typing import Any
 from pachi._plumbing.files import digest
 from pachi.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_MODELS = ("default", "paper")
 DEFAULT_MODEL = Path(__file__).parent / "default"
 DESCRIPTION_FILE = "model.json"
 HEADS_FILE = "heads.safetensors"
+BACKBONES_FOLDER = "backbones"  # Of a fine-tuned model, laid out as a weights= folder is.
 THRESHOLDS = ("min_confidence", "min_area_mm2", "min_fraction", "focus_confidence")
 CATEGORY, SUBTYPE = "category", "subtype"
 
@@ -33,7 +34,7 @@ class Task:
 
 @dataclass(frozen=True)
 class CallRule:
-    """How tiles make a slide call; see ``pachi.call``."""
+    """How tiles make a slide call; see ``pachi.aggregate.call``."""
 
     # Category classes from the background up to the most severe. A tier's classes are detected
     # together, and told apart afterwards.
@@ -43,18 +44,33 @@ class CallRule:
     min_area_mm2: float
     min_fraction: float
     certain_area_mm2: float
-    max_distance: float  # From the training data; a slide further away gets no call.
+    focus_confidence: float  # The probability of the last tier that makes a tile suspicious.
     # The subtypes that fit a category, and the probability from which one is named, if any.
     subtypes: dict[str, list[str]] = field(default_factory=dict)
     subtype_confidence: dict[str, float | None] = field(default_factory=dict)
-    focus_confidence: float = 0.5  # The probability of the last tier that makes a tile suspicious.
 
     def overridden(self, thresholds: Mapping[str, float | None]) -> "CallRule":
         """With those of the user's THRESHOLDS that are set."""
         changes: dict[str, Any] = {name: v for name, v in thresholds.items() if v is not None}
         if "min_confidence" in changes:
             changes["confidence"] = [changes.pop("min_confidence")] * len(self.confidence)
-        return replace(self, **changes)
+        rule = replace(self, **changes)
+        # A tile that is confident is suspicious too.
+        return replace(rule, focus_confidence=min(rule.focus_confidence, rule.confidence[-1]))
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """Under the names of their settings, as the tables record them."""
+        values = self.confidence[-1], self.min_area_mm2, self.min_fraction, self.focus_confidence
+        others = {
+            f"min_confidence_{tier[0]}": level
+            for tier, level in zip(self.tiers[1:-1], self.confidence, strict=False)
+        }
+        return (
+            dict(zip(THRESHOLDS, values, strict=True))
+            | others
+            | {"certain_area_mm2": self.certain_area_mm2}
+        )
 
 
 @dataclass(frozen=True)
@@ -67,6 +83,7 @@ class Description:
     stain: dict[str, Any]
     tasks: dict[str, Task]
     call: CallRule | None
+    finetuned: bool = False  # Its backbones' weights are its own, and lie in its folder.
 
     @property
     def classes(self) -> list[str]:
@@ -92,15 +109,23 @@ class Description:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
+def _call_of_format_1(call: dict[str, Any]) -> dict[str, Any]:
+    """It had a limit on the training distance, and no foci."""
+    kept = {name: value for name, value in call.items() if name != "max_distance"}
+    return kept | {"focus_confidence": min(0.5, call["confidence"][-1])}
+
+
 def parse_description(fields: dict[str, Any], source: object) -> Description:
     fields = dict(fields)
     version = fields.pop("format_version", None)
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{source} has model format {version}, and this release of pachi reads format "
+            f"{source} has model format {version}, and this release of pachi reads formats up to "
             f"{FORMAT_VERSION}. Upgrade pachi."
         )
     try:
+        if version == 1 and fields["call"]:
+            fields["call"] = _call_of_format_1(fields["call"])
         fields["tasks"] = {name: Task(**task) for name, task in fields["tasks"].items()}
         fields["call"] = fields["call"] and CallRule(**fields["call"])
         return Description(**fields)
@@ -124,3 +149,8 @@ def read_description(folder: Path) -> Description:
             f"{folder} is not a trained model ({error}). Name the folder that `train` made, "
             "such as results/models/custom."
         ) from error
+
+
+def weights_folder(model: Path | None, pretrained: Path | None) -> Path | None:
+    """Where a model's backbones are: with it if it is fine-tuned, or else with the pretrained."""
+    return model / BACKBONES_FOLDER if model and read_description(model).finetuned else pretrained

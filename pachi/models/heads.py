@@ -17,6 +17,7 @@ class Heads(nn.Module):
     # The pooled features of the training tiles, from which a tile's distance is measured.
     training_mean: Tensor
     training_std: Tensor
+    anchors: Tensor  # The maps of some training tiles, whose classes a correction must keep.
 
     def __init__(self, channels: int, tasks: Mapping[str, Task]) -> None:
         super().__init__()
@@ -32,14 +33,17 @@ class Heads(nn.Module):
         )
         self.register_buffer("training_mean", torch.zeros(channels))
         self.register_buffer("training_std", torch.ones(channels))
+        self.register_buffer("anchors", torch.zeros(0, channels))
         self.eval()
+
+    def members(self, task: str) -> list[SwinHead]:
+        return [head for head in self.tasks[task].children() if isinstance(head, SwinHead)]
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The fields of ``Scores``: probabilities, the first task's evidence, and distance."""
         probabilities, evidence = [], []
-        for members, temperature in zip(self.tasks.values(), self.temperatures, strict=True):
-            assert isinstance(members, nn.ModuleList)
-            explained = [head.explain(maps) for head in members if isinstance(head, SwinHead)]
+        for task, temperature in zip(self.tasks, self.temperatures, strict=True):
+            explained = [head.explain(maps) for head in self.members(task)]
             logits, shares = (
                 torch.stack(part).mean(dim=0) for part in zip(*explained, strict=True)
             )
@@ -56,7 +60,7 @@ def save_heads(heads: Heads, folder: Path) -> str:
     path = folder / HEADS_FILE
     # The embeddings are four fifths of the size, so they are stored in half precision.
     state = {
-        name: (value.half() if name.endswith("embed.weight") else value).contiguous()
+        name: (value.half() if name.endswith(("embed.weight", "anchors")) else value).contiguous()
         for name, value in heads.state_dict().items()
     }
     save_file(state, path)
@@ -70,5 +74,7 @@ def load_heads(folder: Path) -> Heads:
     if not path.is_file() or file_digest(path) != description.heads_sha256:
         raise InputError(f"{path} is missing or is not the file that model.json describes.")
     heads = Heads(description.channels, description.tasks)
-    heads.load_state_dict(load_file(path))
+    state = load_file(path)
+    heads.anchors = state.setdefault("anchors", heads.anchors).float()  # Format 1 has none.
+    heads.load_state_dict(state)
     return heads

@@ -1,24 +1,26 @@
-"""DEEP_Pachi: frozen backbones, then two Swin blocks over their joined feature maps."""
+"""DEEP_Pachi: pretrained backbones, then two Swin blocks over their joined feature maps."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
+from timm.models._hub import save_for_hf
 from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pachi._plumbing.sizes import TILE_PX
-from pachi.models.weights import DEFAULT_BACKBONES, find_weights
+from pachi.models.weights import PAPER_BACKBONES, find_weights
 
 MAP_SIDE = 7
 WIDTH = 64
 
 
 class Backbone(nn.Module):
-    """One frozen timm model, from N x 3 x 224 x 224 in [0, 1] to N x C x 7 x 7."""
+    """One timm model, frozen at first, from N x 3 x 224 x 224 in [0, 1] to N x C x 7 x 7."""
 
     mean: Tensor
     std: Tensor
@@ -33,7 +35,9 @@ class Backbone(nn.Module):
         if config.get("fixed_input_size") and config["input_size"][-1] != TILE_PX:
             self.net.set_input_size(img_size=TILE_PX)
         if isinstance(self.net, timm.models.VGG):
-            del self.net.pre_logits  # 120 million parameters that lie past the feature map.
+            self.net.pre_logits = (
+                nn.Identity()
+            )  # 120 million parameters that lie past the feature map.
         self.channels: int = self.net.num_features
         self.register_buffer("mean", torch.tensor(config["mean"]).view(1, 3, 1, 1), False)
         self.register_buffer("std", torch.tensor(config["std"]).view(1, 3, 1, 1), False)
@@ -42,6 +46,20 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> "Backbone":
         """Frozen means that batch statistics stay fixed too."""
         return super().train(False)
+
+    def unfreeze(self, frozen_share: float) -> None:
+        """Let all but that share of the layers learn. The first ones cost most and change least."""
+        matcher = self.net.group_matcher(coarse=False)
+        layer_of = timm.models.group_parameters(self.net, matcher, reverse=True)
+        first = frozen_share * max(layer_of.values(), default=0)
+        for name, values in self.net.named_parameters():
+            values.requires_grad_(layer_of.get(name, first) >= first)
+
+    def save(self, folder: Path) -> None:
+        """As the hub lays a model out, in half precision."""
+        save_for_hf(copy.deepcopy(self.net).half(), str(folder), safe_serialization=True)
+        for path in folder.iterdir():
+            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
 
     def forward(self, images: Tensor) -> Tensor:
         maps: Tensor = self.net.forward_features((images - self.mean) / self.std)
@@ -87,10 +105,10 @@ class SwinHead(nn.Module):
         self.dropout = nn.Dropout(0.5)
         self.classify = nn.Linear(WIDTH, num_classes)
 
-    def _tokens(self, maps: Tensor) -> Tensor:
+    def embedded(self, maps: Tensor) -> Tensor:
         # Of the 12 x 12 padded map, only 8 x 8 holds anything: the rest embeds to the bias.
         patches = functional.conv2d(functional.pad(maps, (0, 1, 0, 1)), self.embed.weight, stride=2)
-        return self.attend(patches.permute(0, 2, 3, 1))
+        return patches.permute(0, 2, 3, 1)
 
     def attend(self, patches: Tensor) -> Tensor:
         """N x 6 x 6 x 64 tokens from the N x 4 x 4 x 64 embedded patches that hold tissue."""
@@ -109,14 +127,14 @@ class SwinHead(nn.Module):
         return logits
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.decide(self._tokens(maps))
+        return self.decide(self.attend(self.embedded(maps)))
 
     def explain(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, and each of the 4 x 4 image tokens' share in them, N x K x 4 x 4.
 
         Once it is known which hidden units are on, a logit is linear in the tokens.
         """
-        tokens = self._tokens(maps)
+        tokens = self.attend(self.embedded(maps))
         hidden = self._hidden(tokens)
         gated = self.classify.weight * (hidden > 0).unsqueeze(1)
         # The mean over a window's four places keeps their order in it out of the picture.
@@ -142,7 +160,7 @@ class DeepPachi(nn.Module):
         self,
         num_classes: int,
         pretrained: bool = True,
-        backbones: Sequence[str] = DEFAULT_BACKBONES,
+        backbones: Sequence[str] = PAPER_BACKBONES,
         attention_heads: int = 8,
     ) -> None:
         super().__init__()

@@ -5,8 +5,9 @@ from pathlib import Path
 from pachi._plumbing.files import atomic_write, cache_folder, file_digest
 from pachi.errors import InputError
 
-DEFAULT_BACKBONES = ("densenet201.tv_in1k", "vgg16.tv_in1k")
-TABLE_6_BACKBONES = (*DEFAULT_BACKBONES, "legacy_xception.tf_in1k")
+FINETUNED_BACKBONES = ("convnext_pico.d1_in1k",)
+PAPER_BACKBONES = ("densenet201.tv_in1k", "vgg16.tv_in1k")
+TABLE_6_BACKBONES = (*PAPER_BACKBONES, "legacy_xception.tf_in1k")
 TABLE_7_BACKBONES = (*TABLE_6_BACKBONES, "inception_resnet_v2.tf_in1k")
 HUB_PREFIX = "hf-hub:"
 _NOT_ON_THE_HUB = "legacy_xception"  # timm knows another address for it.

@@ -10,7 +10,7 @@ import pandas as pd
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import InputError, JobError
-from pachi.models.description import DEFAULT_MODEL, read_description
+from pachi.models.description import model_folder, read_description
 from pachi.models.engines.base import Engine
 from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
@@ -60,11 +60,11 @@ def load_model(
     threads: int | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> TrainedModel:
-    """The model in a folder that `train` made, or the default. The options are the workflow's."""
+    """The default model, `paper`, or a folder that `train` made. The options are the workflow's."""
     if device not in ("auto", "cpu", "cuda") or engine not in ("auto", "torch", "tuned"):
         raise InputError(
             f"device is auto, cpu or cuda, and engine is auto, torch or tuned; "
             f"not {device!r} and {engine!r}."
         )
     compute = Compute(device, engine, threads, Path(weights) if weights else None)
-    return TrainedModel(Path(path) if path else DEFAULT_MODEL, compute)
+    return TrainedModel(model_folder(path) if isinstance(path, str | None) else Path(path), compute)

@@ -15,8 +15,8 @@ from pachi.reports.summary import result_columns
 from pachi.store.layout import Layout
 
 PAGE_COLUMNS = [
-    *("slide", "patient", "label", "status", "category", "confidence", "subtype", "tissue_mm2"),
-    *("tiles", "training_distance", "reason"),
+    *("slide", "patient", "label", "status", "category", "tumour_score", "tumour_mm2", "foci"),
+    *("subtype", "tissue_mm2", "tiles", "reason"),
 ]
 FOCUS_COLUMNS = ["slide", "focus", "category", "score", "area_mm2", "diameter_mm", "x", "y"]
 
@@ -54,7 +54,7 @@ def write_cohort_files(
 ) -> str:
     """Write ``layout.cohort_files``, and validation/ for labels. Returns counts by status."""
     classes = model.tasks[CATEGORY].classes
-    columns = ["slide", "id", "patient", *result_columns(model), "path", "label"]
+    columns = ["slide", "id", "patient", *result_columns(model, rule), "path", "label"]
     rows = _rows(results, columns)
     validation = None
     if any(row["label"] for row in rows):
@@ -65,7 +65,11 @@ def write_cohort_files(
     elif (layout.root / "validation" / "confusion.csv").exists():
         remove(layout.root / "validation")
     write_csv(layout.cohort_files["cohort"], rows, columns)
-    write_csv(layout.cohort_files["patients"], roll_up(rows, classes), patient_columns(classes))
+    write_csv(
+        layout.cohort_files["patients"],
+        roll_up(rows, classes, rule),
+        patient_columns(classes, rule),
+    )
     foci = [{"slide": s.name, **focus} for s, result in results for focus in result.get("foci", ())]
     write_csv(layout.cohort_files["foci"], sorted(foci, key=lambda f: -f["score"]), FOCUS_COLUMNS)
 

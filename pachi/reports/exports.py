@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ import numpy as np
 import shapely
 import zarr
 from PIL import ImageColor
+from shapely.affinity import translate
+from shapely.geometry import mapping
 
-from pachi._plumbing.colours import class_colours
+from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
 from pachi._plumbing.files import atomic_write, write_text
 from pachi._plumbing.pixels import Array, import_tiatoolbox
 from pachi._plumbing.sizes import TILE_PX
+from pachi.aggregate.foci import Focus
 from pachi.models.description import CATEGORY
+from pachi.reports.outlines import focus_outline
+from pachi.reports.summary import focus_rows
 from pachi.store.predictions import Predictions
 
 
@@ -59,11 +64,35 @@ def _qupath_features(store: Predictions) -> list[dict[str, Any]]:
     return features + [feature("tile", outline, np.array([n])) for n, outline in outlines]
 
 
-def write_qupath(path: Path, store: Predictions) -> None:
-    """Merged regions as annotations, followed by every tile."""
+def _focus_features(store: Predictions, foci: Sequence[Focus]) -> list[dict[str, Any]]:
+    origin = store.grid.x, store.grid.y
+    classification = {"name": "focus", "color": ImageColor.getrgb(FOCUS_COLOUR)}
+    return [
+        {
+            "type": "Feature",
+            "geometry": mapping(
+                shapely.set_precision(
+                    translate(focus_outline(store, focus), *np.negative(origin)), 1
+                )
+            ),
+            "properties": {
+                "objectType": "annotation",
+                "name": f"Focus {row['focus']}: {focus.category}",
+                "classification": classification,
+                "measurements": {
+                    name: row[name] for name in ("focus", "score", "area_mm2", "diameter_mm")
+                },
+            },
+        }
+        for focus, row in zip(foci, focus_rows(store, foci), strict=True)
+    ]
+
+
+def write_qupath(path: Path, store: Predictions, foci: Sequence[Focus]) -> None:
+    """Foci and merged regions as annotations, followed by every tile."""
     collection = {
         "type": "FeatureCollection",
-        "features": _qupath_features(store) if len(store) else [],
+        "features": _focus_features(store, foci) + _qupath_features(store) if len(store) else [],
     }
     write_text(path, json.dumps(collection, separators=(",", ":")))
 

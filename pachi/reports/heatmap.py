@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import shapely
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from pachi._plumbing.colours import class_colours
+from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array, resample
+from pachi.aggregate.foci import Focus
 from pachi.models.description import CATEGORY
 from pachi.reports.exclusions import EXCLUSION_COLOURS, EXCLUSION_NAMES, excluded_column
+from pachi.reports.outlines import focus_outline
 from pachi.reports.summary import Summary
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
@@ -20,6 +23,7 @@ from pachi.store.predictions import Predictions
 PICTURE_PX = 1400
 OPACITY = 0.6
 LEGEND_PX = 330
+NUMBERED_FOCI = 12
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Layers:
 
     tissue: Image.Image
     classes: Image.Image
-    support: Image.Image
+    foci: Image.Image
     excluded: Image.Image
     bar_mm: float
     bar_share: float  # Of the picture's width.
@@ -47,16 +51,32 @@ def _painted(indices: Array, colours: list[str]) -> Image.Image:
     return image
 
 
+def _draw_foci(store: Predictions, foci: list[Focus], size: tuple[int, int]) -> Image.Image:
+    grid, picture = store.grid, Image.new("RGBA", size)
+    scale = np.divide(size, (grid.columns * grid.step_x, grid.rows * grid.step_y))
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(22)
+    for number, focus in reversed(list(enumerate(foci, 1))):
+        outline = focus_outline(store, focus)
+        for ring in shapely.get_rings(shapely.get_parts(outline)):
+            points = (shapely.get_coordinates(ring) - (grid.x, grid.y)) * scale
+            draw.line(points.ravel().tolist(), FOCUS_COLOUR, 3, "curve")
+        if number <= NUMBERED_FOCI:
+            x, y = shapely.get_coordinates(outline).T
+            top = (np.array([x[y.argmin()], y.min()]) - (grid.x, grid.y)) * scale
+            where = tuple(np.clip(top - (0, 12), 14, np.subtract(size, 14)))
+            draw.text(
+                where, str(number), FOCUS_COLOUR, font, "mm", stroke_width=3, stroke_fill="white"
+            )
+    return picture
+
+
 def draw_layers(store: Predictions, summary: Summary) -> Layers:
     grid = store.grid
     scale = min(PICTURE_PX / max(grid.columns, grid.rows), 128)
     size = max(1, round(grid.columns * scale)), max(1, round(grid.rows * scale))
-    leading, support = np.zeros((2, grid.rows, grid.columns), np.uint8)
+    leading = np.zeros((grid.rows, grid.columns), np.uint8)
     if summary.call:
         leading[tuple(store.places.T)] = store.probabilities(CATEGORY).argmax(axis=1) + 1
-        support[tuple(store.places.T)] = summary.call.support & ~summary.call.support.all()
-    inside = np.pad(_spread(support, size), 3)
-    core = inside[:-6, 3:-3] & inside[6:, 3:-3] & inside[3:-3, :-6] & inside[3:-3, 6:]
     # Excluded tiles are hatched, so that colour alone need not tell them from classes.
     hatch = np.add.outer(np.arange(size[1]), np.arange(size[0])) % 8 < 3
     excluded = (_spread(store["tile_status"], size).clip(Tile.USED) - Tile.USED) * hatch
@@ -67,7 +87,7 @@ def draw_layers(store: Predictions, summary: Summary) -> Layers:
     return Layers(
         Image.fromarray(resample(store["overview"], size)),
         _painted(_spread(leading, size), list(colours.values())),
-        _painted(inside[3:-3, 3:-3] & ~core, ["#000000"]),
+        _draw_foci(store, summary.foci, size),
         _painted(excluded, [EXCLUSION_COLOURS[cause] for cause in EXCLUDED]),
         bar_mm,
         bar_mm / width_mm,
@@ -90,7 +110,7 @@ def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Laye
     picture = Image.blend(
         picture, Image.alpha_composite(picture, layers.classes.convert("RGBA")), OPACITY
     )
-    for layer in (layers.excluded, layers.support):
+    for layer in (layers.excluded, layers.foci):
         picture.alpha_composite(layer.convert("RGBA"))
     entries = legend(store, summary)
     page = Image.new(
@@ -108,9 +128,9 @@ def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Laye
             draw.rectangle((left + offset, top, left + offset + 1, top + 19), colour)
         draw.text((left + 30, top), f"{name}: {area:.2f} sq mm", "black", font)
         top += 28
-    if summary.call and not summary.call.support.all():
+    if summary.foci:
         draw.rectangle((left, top, left + 19, top + 19), outline="black", width=3)
-        draw.text((left + 30, top), "what the call rests on", "black", font)
+        draw.text((left + 30, top), f"suspicious foci: {len(summary.foci)}", "black", font)
     draw.text((left, top + 50), "For research, not diagnosis.", "#555555", font)
     bar = round(layers.bar_share * picture.width)
     draw.rectangle((10, picture.height + 16, 10 + bar, picture.height + 22), "black")

@@ -10,7 +10,7 @@ from pachi.models.description import CallRule
 from pachi.reports.exports import EXPORTERS, write_qupath
 from pachi.reports.heatmap import draw_layers, write_heatmap, write_no_heatmap
 from pachi.reports.slide_page import write_slide_page
-from pachi.reports.summary import summarise
+from pachi.reports.summary import focus_rows, summarise
 from pachi.store.predictions import Predictions
 
 REPORT_COLUMNS = [
@@ -37,7 +37,7 @@ def write_slide_files(
     table = store.table()
     tiles = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
     write_csv(paths["tiles"], tiles, list(table))
-    write_qupath(paths["qupath"], store)
+    write_qupath(paths["qupath"], store, summary.foci)
     written = ["report", "tiles", "qupath", "heatmap"]
     layers = draw_layers(store, summary) if store.surveyed else None
     if layers:
@@ -48,6 +48,10 @@ def write_slide_files(
         EXPORTERS[kind](paths[kind], store)
         written.append(kind)
     links = {kind: os.path.relpath(paths[kind], paths["page"].parent) for kind in written}
-    write_slide_page(paths["page"], store, summary, layers, rule, links, note)
+    write_slide_page(paths["page"], name, store, summary, layers, rule, links, note)
     probabilities = summary.call.probabilities.tolist() if summary.call else None
-    return [*written, "page"], {"row": summary.figures, "probabilities": probabilities, "foci": []}
+    return [*written, "page"], {
+        "row": summary.figures,
+        "probabilities": probabilities,
+        "foci": focus_rows(store, summary.foci),
+    }

@@ -9,9 +9,9 @@ from PIL import Image
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.sizes import TILE_PX
 from pachi.models.description import CATEGORY, CallRule
-from pachi.reports.heatmap import Layers, legend
+from pachi.reports.heatmap import NUMBERED_FOCI, Layers, legend
 from pachi.reports.html import write_page
-from pachi.reports.summary import Summary
+from pachi.reports.summary import Summary, focus_rows
 from pachi.store.predictions import Predictions
 
 SHOWN_TILES = 4
@@ -26,7 +26,7 @@ def _spotlight(tile: Array, evidence: Array) -> Image.Image:
     return Image.fromarray((tile * (0.15 + 0.85 * light.clip(0, 1)[..., None])).astype(np.uint8))
 
 
-def _weightiest(store: Predictions, summary: Summary) -> dict[str, list[dict[str, Any]]]:
+def _highest_scoring(store: Predictions, summary: Summary) -> dict[str, list[dict[str, Any]]]:
     """For the called class, and then for each more severe one that leads on any tile."""
     classes = store.model.tasks[CATEGORY].classes
     index = store["top_index"]
@@ -50,6 +50,7 @@ def _weightiest(store: Predictions, summary: Summary) -> dict[str, list[dict[str
 
 def write_slide_page(
     path: Path,
+    name: str,
     store: Predictions,
     summary: Summary,
     layers: Layers | None,
@@ -58,13 +59,11 @@ def write_slide_page(
     note: str,
 ) -> None:
     attributes, figures, call = store.attributes, summary.figures, summary.call
-    distance = figures.get("training_distance")
     record = {
         "Format": figures["format"],
         "Pixel size": figures["mpp"]
         and f"{figures['mpp']:g} µm, from {_MPP_SOURCES[figures['mpp_source']]}",
-        "Distance from the training data": distance
-        and f"{distance:.2f} (no call is made beyond {rule.max_distance:.2f})",
+        "Thresholds": ", ".join(f"{name} {value:g}" for name, value in rule.thresholds.items()),
         "Model": f"{store.model.name}, {store.model.hash}",
         "Engine": attributes.get("engine"),
         "pachi": figures["pachi_version"],
@@ -73,7 +72,7 @@ def write_slide_page(
         path,
         "slide.html",
         store.model,
-        name=attributes["slide"],
+        name=name,
         note=note,
         summary=summary,
         figures=figures,
@@ -82,9 +81,12 @@ def write_slide_page(
         legend=legend(store, summary) if layers else [],
         support_tiles=call and int(call.support.sum()),
         support_mm2=call and store.areas_mm2[call.support].sum(),
-        weightiest=_weightiest(store, summary) if call else {},
+        foci=focus_rows(store, summary.foci[:NUMBERED_FOCI]),
+        highest_scoring=_highest_scoring(store, summary) if call else {},
         tile_um=TILE_PX * (store.model.mpp or 0),
-        stain=list(map(Image.fromarray, store["stain_example"])) if call else [],
+        stain=list(map(Image.fromarray, store["stain_example"]))
+        if call and store.model.stain["method"] != "none"
+        else [],
         record=record,
         links=links,
     )

@@ -1,5 +1,6 @@
 """What a slide's predictions come to: its status, its call, and the figures behind them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from pachi._plumbing.pixels import Array
 from pachi.aggregate.call import Call, among, call_slide, vote_subtype
+from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tier_probability, tumour_figures
 from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description
 from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
 from pachi.slides.quality import EXCLUDED, Tile
@@ -21,6 +23,7 @@ class Summary:
     status: str
     reason: str
     call: Call | None = None
+    foci: list[Focus] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)  # Cells of cohort.csv.
     classes: dict[str, dict[str, Any]] = field(default_factory=dict)  # Cells of reports/<id>.csv.
 
@@ -29,15 +32,35 @@ class Summary:
         return self.call.category if self.call else ""
 
 
-def result_columns(model: Description) -> list[str]:
+def result_columns(model: Description, rule: CallRule) -> list[str]:
     return [
         *("status", "reason", "category", "confidence", "subtype", "subtype_top"),
-        *("subtype_probability", "mpp", "tiles", "tissue_mm2"),
+        *("subtype_probability", *TUMOUR_COLUMNS, "mpp", "tiles", "tissue_mm2"),
         *(f"area_{name}_mm2" for name in model.tasks[CATEGORY].classes),
         *map(excluded_column, EXCLUDED),
+        *rule.thresholds,
         *("training_distance", "mpp_source", "format", "model", "model_hash", "pachi_version"),
         "fingerprint",
     ]
+
+
+def focus_rows(store: Predictions, foci: Sequence[Focus]) -> list[dict[str, Any]]:
+    """As in foci.csv. x and y are the centre of a focus's most probable tile, in level-0 pixels."""
+    rows = []
+    for number, focus in enumerate(foci, 1):
+        x, y = store["coords"][focus.tiles[0]].tolist()
+        rows.append(
+            {
+                "focus": number,
+                "category": focus.category,
+                "score": round(focus.score, 4),
+                "area_mm2": round(focus.area_mm2, 4),
+                "diameter_mm": round(focus.diameter_mm, 2),
+                "x": x + store.grid.step_x // 2,
+                "y": y + store.grid.step_y // 2,
+            }
+        )
+    return rows
 
 
 def _shares(
@@ -56,12 +79,7 @@ def _shares(
     }
 
 
-def _doubt(call: Call, rule: CallRule, distance: float, unseen_share: float) -> str:
-    if distance > rule.max_distance:
-        return (
-            f"Unlike the training data: its distance is {distance:.2f}, and the model's limit is "
-            f"{rule.max_distance:.2f}."
-        )
+def _doubt(call: Call, rule: CallRule, unseen_share: float) -> str:
     if call.category and call.category not in rule.tiers[-1] and unseen_share > MAX_UNSEEN_SHARE:
         return (
             f"{unseen_share:.0%} of the tissue is blurred, unreadable or under an edge, so a worse "
@@ -76,12 +94,22 @@ def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float])
     call = call_slide(store.places, areas, probabilities, classes, rule)
     distance = float(np.median(store["distance"]))
     unseen = unseen_mm2(excluded)
-    if doubt := _doubt(call, rule, distance, unseen / (unseen + areas.sum())):
+    if doubt := _doubt(call, rule, unseen / (unseen + areas.sum())):
         call = replace(call, category="", reason=doubt)
-    summary = Summary("ok" if call.category else "no_call", call.reason, call)
+    foci = find_foci(store.places, areas, probabilities, classes, rule, store.grid.tile_mm2**0.5)
+    if foci and not call.category:
+        (first,) = focus_rows(store, foci[:1])
+        where = (
+            f"Look at focus 1 of {len(foci)}: {first['diameter_mm']:.1f} mm wide, "
+            f"at x {first['x']}, y {first['y']}."
+        )
+        call = replace(call, reason=f"{call.reason} {where}")
+    summary = Summary("ok" if call.category else "no_call", call.reason, call, foci)
+    highest = float(tier_probability(probabilities, classes, rule.tiers[-1]).max())
     summary.classes = _shares(classes, call.probabilities, probabilities, areas, call.category)
     summary.figures = {
         "tissue_mm2": round(float(areas.sum()), 4),
+        **tumour_figures(foci, highest, float(areas.sum())),
         "training_distance": round(distance, 3),
         **{f"area_{name}_mm2": cells["area_mm2"] for name, cells in summary.classes.items()},
     }
@@ -125,6 +153,7 @@ def summarise(store: Predictions, rule: CallRule) -> Summary:
         "format": record.get("format"),
         "model": model.name,
         "model_hash": model.hash,
+        **rule.thresholds,
         "pachi_version": record["versions"]["pachi"],
         "fingerprint": record["fingerprint"],
     }

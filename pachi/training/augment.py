@@ -1,119 +1,102 @@
-"""The augmented copies of a patch: ours, and the paper's Table 4. Both draw from torch's seed."""
+"""A training tile: a crop of a patch, as another laboratory and scanner might have made it."""
 
+import io
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-from torchvision.transforms import v2
+from numpy.random import Generator
+from PIL import Image, ImageEnhance, ImageFilter
 
-from pachi._plumbing.pixels import Array
+from pachi._plumbing.pixels import Array, resample
 from pachi._plumbing.sizes import TILE_PX
-from pachi.datasets.images import cut_tiles, mirror_out, tile_shape
-from pachi.slides.stain import Stain, default_target, normalise
+from pachi.datasets.images import mirror_out
+from pachi.slides.stain import Stain, optical_density
 
-BILINEAR = v2.InterpolationMode.BILINEAR
-UNNORMALISED_SHARE = 0.3  # Stain is fitted per slide, so parts of a slide stay off the target.
 MAX_ZOOM = 1.25
-# Patches are all tissue, but a slide's tiles can be half glass. A head that has never seen glass
-# finds in situ carcinoma all along the tissue's edge.
-EDGE_SHARE, MAX_GLASS = 0.35, 0.55
-
-_STAINS = np.array(default_target("macenko").rows)
-_STAINS = np.vstack([_STAINS, 0.5 * np.cross(*_STAINS) / np.linalg.norm(np.cross(*_STAINS))])
-_MIX, _UNMIX = (torch.tensor(m, dtype=torch.float32) for m in (_STAINS, np.linalg.inv(_STAINS)))
-
-
-def _uniform(low: float, high: float, *shape: int) -> Tensor:
-    return low + (high - low) * torch.rand(shape)
+# Patches are all tissue, but a slide's tile can be five sixths glass. A head that has never seen
+# glass finds in situ carcinoma all along the tissue's edge.
+EDGE_SHARE, MAX_GLASS = 0.2, 5 / 6
+# Laboratories differ in which classes they give. With other tissue beside it, and in other
+# colours, a tile's look says less about its class. A lesion also fills only a part of some tiles.
+MIXED_SHARE, BORROWED_STAIN_SHARE = 0.2, 0.6
 
 
-def _restain(image: Tensor) -> Tensor:
-    """More or less of each stain, in a slightly different hue."""
-    density = -torch.log((image.permute(1, 2, 0) + 1.0) / 256)
-    strengths = _uniform(-0.45, 0.35, 3, 1).exp() * _uniform(0.85, 1.15, 3, 3)
-    rgb = 256 * torch.exp(-density @ _UNMIX @ (_MIX * strengths)) - 1
-    return rgb.clamp(0, 255).to(torch.uint8).permute(2, 0, 1)
+@dataclass(frozen=True)
+class Field:
+    """A patch's pixels as the model would get them, and their Macenko fit."""
+
+    rgb: Array
+    stain: Stain
 
 
-_OTHER_LABORATORY = v2.Compose(
-    [
-        v2.RandomHorizontalFlip(),
-        v2.RandomVerticalFlip(),
-        v2.RandomApply([v2.Lambda(lambda image: image.transpose(1, 2))]),
-        v2.RandomApply([v2.Lambda(_restain)], 0.8),
-        v2.RandomApply([v2.ColorJitter(0.15, 0.25, 0.4, 0.06)], 0.8),
-        v2.RandomGrayscale(0.1),
-        v2.RandomApply([v2.GaussianBlur(5, (0.3, 1.0))], 0.3),
-        v2.RandomAdjustSharpness(2.0, 0.15),
-        v2.RandomApply([v2.JPEG((40, 95))], 0.3),
-    ]
-)
+def _crop(rgb: Array, rng: Generator, tries: int = 1) -> Array:
+    """Of ``tries`` random crops, the one with the most haematoxylin, turned and mirrored."""
+    rgb = mirror_out(rgb, TILE_PX) if min(rgb.shape[:2]) < TILE_PX else rgb
+    side = min(TILE_PX * MAX_ZOOM ** rng.uniform(-1, 1), *rgb.shape[:2])
+
+    def nuclei(corner: Array) -> float:
+        (y, x), size = corner.astype(int), int(side)
+        return float(-np.log1p(rgb[y : y + size : 6, x : x + size : 6, 0], dtype=np.float32).mean())
+
+    y, x = max(rng.random((tries, 2)) * (np.array(rgb.shape[:2]) - side), key=nuclei)
+    tile = resample(rgb, (TILE_PX, TILE_PX), (x, y, x + side, y + side))
+    return np.rot90(tile, rng.integers(4))[:: rng.choice([1, -1])]
 
 
-def _tensor(rgb: Array) -> Tensor:
-    return torch.from_numpy(rgb.transpose(2, 0, 1).copy())
-
-
-def _at_an_edge(tile: Tensor) -> Tensor:
-    """Part of the tile turns to glass, beyond an edge that is straight, ragged or torn."""
-    ramp = torch.linspace(-1, 1, TILE_PX)
-    angle = (
-        _uniform(0, 2 * torch.pi) if torch.rand(()) < 0.7 else torch.randint(4, ()) * torch.pi / 2
-    )
-    depth = ramp * angle.cos() + ramp[:, None] * angle.sin()
-    roughness = _uniform(0, 1) ** 2
+def _beyond_an_edge(share: float, rng: Generator) -> Array:
+    """That share of a tile, beyond an edge that is straight, ragged or torn."""
+    ramp = np.linspace(-1, 1, TILE_PX)
+    angle = rng.uniform(0, 2 * np.pi) if rng.random() < 0.7 else rng.integers(4) * np.pi / 2
+    depth, roughness = ramp * np.cos(angle) + ramp[:, None] * np.sin(angle), rng.random() ** 2
     for cells in (3, 8, 24):
-        bumps = v2.functional.resize(torch.randn(1, cells, cells), [TILE_PX] * 2)[0]
-        depth += 2 * roughness / cells * bumps
-    glass = depth > depth.quantile(1 - _uniform(0.05, MAX_GLASS))
-    return tile.masked_fill(glass, int(_uniform(238, 256)))
+        bumps = Image.fromarray(rng.normal(size=(cells, cells)).astype(np.float32))
+        depth += 2 * roughness / cells * np.asarray(bumps.resize((TILE_PX, TILE_PX)))
+    return np.asarray(depth > np.quantile(depth[::4, ::4], 1 - share))[..., None]
 
 
-def our_copy(rgb: Array, target: Stain, edges: bool = False) -> Array:
-    """Random tiles of a patch, each as another laboratory and scanner might have made it."""
-    rows, columns = tile_shape(rgb)
-    raw, normalised = (
-        _tensor(mirror_out(pixels, round(TILE_PX * 1.1)))
-        for pixels in (rgb, normalise(rgb, target))
-    )
-    tiles = []
-    for _ in range(max(1, 2 * rows * columns // 3)):
-        image = raw if torch.rand(()) < UNNORMALISED_SHARE else normalised
-        side = min(round(TILE_PX * MAX_ZOOM ** float(_uniform(-1, 1))), *image.shape[1:])
-        crop = v2.RandomCrop(side)(image)
-        crop = v2.functional.resize(crop, [TILE_PX] * 2, v2.InterpolationMode.BICUBIC)
-        if edges and torch.rand(()) < EDGE_SHARE:
-            crop = _at_an_edge(crop)
-        tiles.append(_OTHER_LABORATORY(crop).permute(1, 2, 0).numpy())
-    return np.stack(tiles)
+def _restained(tile: Array, stain: Stain, rows: Array, residue: float) -> Array:
+    """In the dyes ``rows``, with that much of the colour that neither dye explains."""
+    unmix = np.linalg.pinv(stain.rows)
+    mix = unmix @ rows + residue * (np.eye(3) - unmix @ stain.rows)
+    density = optical_density(tile, np.array(stain.glass, np.float32)) @ mix.astype(np.float32)
+    return np.asarray(np.clip(256 * np.exp(-density) - 1, 0, 255))
 
 
-def paper_copy(rgb: Array, target: Stain) -> Array:
-    """Table 4's operations up to its `sample`; the five after it never ran."""
-    size = list(rgb.shape[:2])
-    inner = v2.Compose([v2.CenterCrop([round(0.9 * side) for side in size]), v2.Resize(size)])
-    crop = v2.Compose([v2.RandomCrop([round(0.8 * side) for side in size]), v2.Resize(size)])
-    table_4 = v2.Compose(
-        [
-            v2.RandomRotation(5, BILINEAR, fill=255),
-            inner,  # Augmentor crops a rotation's empty corners away.
-            v2.RandomApply([v2.RandomAffine(0, scale=(1.1, 1.2), interpolation=BILINEAR)], 0.2),
-            v2.RandomPerspective(0.2, p=0.2, fill=255),
-            v2.RandomApply([v2.RandomAffine(0, shear=2, interpolation=BILINEAR, fill=255)], 0.2),
-            v2.RandomApply([crop], 0.5),
-            v2.RandomApply(
-                [v2.RandomChoice([v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1)])], 0.2
-            ),
-        ]
-    )
-    return cut_tiles(table_4(_tensor(normalise(rgb, target))).permute(1, 2, 0).numpy())
+def _scanned(rgb: Array, rng: Generator) -> Array:
+    light = 255 * rng.uniform(0.9, 1) * rng.uniform(0.97, 1, 3)
+    image = Image.fromarray((light * (rgb / 255) ** rng.uniform(0.75, 1.3)).astype(np.uint8))
+    image = ImageEnhance.Color(image).enhance(rng.uniform(0.45, 1.35))
+    if (optics := rng.random()) < 0.35:
+        image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 0.9)))
+    elif optics < 0.7:
+        sharpen = ImageFilter.UnsharpMask(rng.uniform(0.7, 2), int(rng.integers(30, 150)), 0)
+        image = image.filter(sharpen)
+    if rng.random() < 0.3:
+        image.save(encoded := io.BytesIO(), "JPEG", quality=int(rng.integers(50, 95)))
+        image = Image.open(encoded)
+    return np.asarray(image)
 
 
-FOR_SLIDES = "pachi with edges"
-AUGMENTATIONS: dict[str, Callable[[Array, Stain], Array]] = {
-    "pachi": our_copy,
-    FOR_SLIDES: partial(our_copy, edges=True),
-    "paper": paper_copy,
-}
+def augmented_tile(
+    field: Field,
+    rng: Generator,
+    is_lesion: bool = False,
+    other_stain: Stain | None = None,
+    background: Callable[[], Field] | None = None,
+) -> Array:
+    """``background`` gives tissue of the mildest class, so it changes no tile's label."""
+    rows = np.array(field.stain.rows)
+    if other_stain and rng.random() < BORROWED_STAIN_SHARE:
+        rows += rng.uniform(0.3, 1) * (other_stain.rows - rows)
+    rows *= rng.uniform(0.88, 1.12, (2, 3)) * np.exp(rng.uniform(-0.45, 0.3, (2, 1)))
+    residue = rng.random()
+    # A field's label is that of its lesion, and not of the stroma around it.
+    tile = _restained(_crop(field.rgb, rng, 2 if is_lesion else 1), field.stain, rows, residue)
+    if (chance := rng.random()) < EDGE_SHARE:
+        tile = np.where(_beyond_an_edge(rng.uniform(0.05, MAX_GLASS), rng), 255, tile)
+    elif background and chance < EDGE_SHARE + MIXED_SHARE:
+        other = background()
+        beside = _restained(_crop(other.rgb, rng), other.stain, rows, residue)
+        tile = np.where(_beyond_an_edge(rng.uniform(0.2, 0.6), rng), beside, tile)
+    return _scanned(tile, rng)

@@ -1,45 +1,74 @@
 """The model card, written from the model's own description."""
 
+import shlex
 from typing import Any
 
-from pachi.models.description import CATEGORY, SUBTYPE, Description
+from pachi.models.description import CATEGORY, SHIPPED_MODELS, SUBTYPE, Description, Task
 from pachi.training.options import TrainingOptions
 
-_DATASETS = {
-    "bach": (
-        "ICIAR 2018 BACH, part A, training split only (Aresta et al., Medical Image Analysis 56, "
-        "2019; CC BY-NC-ND 4.0)"
-    ),
-    "breakhis": (
-        "BreaKHis (Spanhol et al., IEEE Transactions on Biomedical Engineering 63(7), 2016; "
-        "non-commercial research use, with citation)"
-    ),
-    "patches": "the trainer's own patches, whose terms apply",
-    "slides": "the trainer's own labelled slides or regions, whose terms apply",
-}
 _EVALUATIONS = {
     "test": "test images of new patients",
     "test_most_severe": "the same, as {severe} or not",
-    "breakhis_most_severe": "BreaKHis (another laboratory), as {severe} or not",
-    "folds": "folds held out in training",
+    "folds": "images held out in training",
 }
 
 
 def rebuild_command(options: TrainingOptions) -> str:
     """How to train the same model again, without the trainer's paths."""
-    paths = options.pick("patches", "slides", "bach", "breakhis", "model")
-    chosen: dict[str, Any] = {name: "PATH" for name, path in paths.items() if path}
+    paths = options.pick("patches", "slides", "bach", "breakhis", "data", "model")
+    chosen: dict[str, Any] = {
+        name: path if path in SHIPPED_MODELS else "PATH" for name, path in paths.items() if path
+    }
     chosen |= options.pick(
-        "mpp", "severity", "backbones", "stain", "model_mpp", "copies", "epochs", "seed"
+        *("mpp", "labels", "severity", "recipe", "backbones", "stain", "model_mpp", "copies"),
+        *("epochs", "steps", "seed", "name"),
     )
-    if options.recipe:
-        chosen["recipe"] = options.recipe
-    options = [
+    settings = [
         f"{name}={','.join(value) if isinstance(value, list) else value}"
-        for name, value in (chosen | {"name": options.name}).items()
+        for name, value in chosen.items()
         if value or (name, value) == ("copies", 0)
     ]
-    return " ".join(["snakemake --cores 16 train --config", *options])
+    sources = "--configfile SOURCES.yaml " if options.sources else ""
+    return f"snakemake --cores 16 train {sources}--config {shlex.join(settings)}"
+
+
+def headline(model: Description) -> str:
+    """The one figure that a trainer must see."""
+    task = model.tasks[CATEGORY]
+    if "corrections" in task.training:
+        return "The corrected model has not been judged. Validate it on slides that it never saw."
+    auc = task.held_out["folds"]["auc"]
+    chance = " That is no better than chance." if (auc[1] or 0) <= 0.5 else ""
+    return f"On images held out in training, the AUC is {_interval(auc)}.{chance}"
+
+
+def _sources(task: Task) -> list[str]:
+    records = [task.training, *task.training.get("corrections", ())]
+    # A task that is kept from a model of format 1 names one dataset.
+    return [
+        f"| {source['name']} | {source['images']:,} | {source['weight']:g} | {source['terms']} |"
+        for record in records
+        for source in record.get("sources", ())
+    ] or [
+        f"| {task.training['dataset']} | {task.training['images']:,} | 1 | As in its first card |"
+    ]
+
+
+def _by_source(model: Description) -> list[str]:
+    if not (sources := model.tasks[CATEGORY].held_out.get("sources")):
+        return []
+    lines = [
+        "",
+        "| Held-out source | Tumour images found | Others taken for tumour | Slide calls |",
+        "|---|---|---|---|",
+    ]
+    for name, found in sources.items():
+        shares = [
+            "" if found[n] is None else f"{found[n]:.1%}" for n in ("tumour_found", "others_taken")
+        ]
+        calls = ", ".join(f"{count} `{call}`" for call, count in found["calls"].items())
+        lines.append(f"| {' | '.join([name, *shares, calls])} |")
+    return lines
 
 
 def _interval(figure: list[Any]) -> str:
@@ -66,20 +95,27 @@ def _slide_calls(model: Description) -> list[str]:
     rule = model.call
     if not rule:
         return ["This model has no scale or no order of severity, so it classifies patches only."]
-    fitted = model.tasks[CATEGORY].held_out["assembled_slides"]
     levels = zip(rule.tiers[1:], rule.confidence, strict=True)
+    severe = " or ".join(rule.tiers[-1])
     lines = [
         "**The slide call was fitted on slides assembled from held-out images. It is not validated "
         "on scanned slides.**",
         "",
+        f"- A tile is suspicious from a probability of {rule.focus_confidence:.2f} for {severe}. "
+        "One such tile keeps a slide from being cleared.",
         f"- A tile is confident from a probability of "
         f"{', and '.join(f'{level:.2f} for ' + ' or '.join(tier) for tier, level in levels)}.",
         f"- A call needs confident regions of {rule.min_area_mm2:.2g} mm² or more, which add up to "
-        f"{rule.min_fraction:.0%} of the tissue or to {rule.certain_area_mm2:.2g} mm².",
-        f"- On the {fitted['slides']} assembled slides that these were fitted on, sensitivity "
-        f"for the most severe tier is {fitted['sensitivity']:.2f} and specificity "
-        f"{fitted['specificity']:.2f}. That is a fit, not a test: expect less on new patients.",
+        f"{rule.min_fraction:.0%} of the clear tissue or to {rule.certain_area_mm2:.2g} mm².",
     ]
+    if "tumour_called" in (fitted := model.tasks[CATEGORY].held_out["assembled_slides"]):
+        lines.append(
+            f"- Of the {fitted['slides']} assembled slides that these were fitted on, those with "
+            f"{severe} are called so in {fitted['tumour_called']:.0%} and cleared in "
+            f"{fitted['tumour_cleared']:.0%}. The others are cleared in "
+            f"{fitted['others_cleared']:.0%} and called {severe} in {fitted['others_called']:.0%}. "
+            "The rest are `no_call`. That is a fit, not a test."
+        )
     for category, level in rule.subtype_confidence.items():
         named = f"named from a probability of {level:.2f}" if level else "always `undetermined`"
         lines.append(f"- The subtype of {category} slides is {named}.")
@@ -95,30 +131,41 @@ def model_card(model: Description) -> str:
     lines = [
         f"# Model card: {model.name}",
         "",
-        f"DEEP_Pachi on {' and '.join(model.backbones)}, at {scale}, with stain normalisation "
+        f"DEEP_Pachi on {'fine-tuned' if model.finetuned else 'frozen'} "
+        f"{' and '.join(model.backbones)}, at {scale}, with stain normalisation "
         f"`{model.stain['method']}`. Its hash is `{model.hash}`. **For research, not diagnosis.**",
         "",
         "## Data and terms",
         "",
+        "The terms of all its data bind these weights.",
     ]
+    commands = []
     for name, task in model.tasks.items():
-        trained = task.training
-        lines.append(
-            f"- **{name}** ({', '.join(task.classes)}): the mean of {task.members} head(s), "
-            f"trained on {trained['images']:,} images of {_DATASETS[trained['dataset']]}. "
-            f"{trained['images_with_patient']:,} of them have a known patient."
+        trained, corrections = task.training, task.training.get("corrections", [])
+        commands += [record["command"] for record in (trained, *corrections)]
+        started = (
+            f" It started from the model {trained['base']}, whose terms apply too."
+            if trained.get("base")
+            else ""
         )
-    if any(task.training["dataset"] in ("bach", "breakhis") for task in model.tasks.values()):
         lines += [
             "",
-            "Because of these data, the weights are for **non-commercial research** only.",
+            f"**{name}** ({', '.join(task.classes)}): {task.members} head(s), trained on "
+            f"{trained['images']:,} images, of which {trained['images_with_patient']:,} have a "
+            f"known patient or slide.{started}",
+            "",
+            "| Source | Images | Weight | Credit and terms |",
+            "|---|---|---|---|",
+            *_sources(task),
         ]
-    commands = dict.fromkeys(task.training["command"] for task in model.tasks.values())
+        if corrections:
+            lines += ["", "**Its figures and thresholds are from before it was corrected.**"]
     lines += [
         "",
         "## Figures",
         "",
         *_figures(model),
+        *_by_source(model),
         "",
         "Intervals are 95%, from resampling groups. A group is a patient or, where the patient is "
         "unknown, a run of neighbouring file names. Such runs can still share a patient, so folds "
@@ -131,7 +178,7 @@ def model_card(model: Description) -> str:
         "## Rebuilding it",
         "",
         "```sh",
-        *commands,
+        *dict.fromkeys(commands),
         "```",
     ]
     return "\n".join(lines) + "\n"

@@ -1,96 +1,57 @@
-"""The category head, and the slide call that rests on it."""
+"""A new category head, and the slide call that rests on it."""
 
-import logging
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+import torch
 from torch import nn
 
 from pachi._plumbing.sizes import TILE_PX
+from pachi.datasets.patch import Patch
 from pachi.errors import refuse
-from pachi.models.description import CATEGORY, CallRule
+from pachi.models.description import CATEGORY
 from pachi.models.heads import Heads
 from pachi.training.calibrate import fit_call_rule
-from pachi.training.data import Dataset
-from pachi.training.features import Sample
-from pachi.training.fit import MapReader, moments, tiles_of
-from pachi.training.recipes import Recipe
-from pachi.training.task import Trained, Trainer, figures, groups_of
+from pachi.training.correct import as_anchors
+from pachi.training.draft import Draft
+from pachi.training.fit import MapReader, moments_of, pooled_features
+from pachi.training.frozen import Trainer
+from pachi.training.judge import figures_by_source, figures_on_test
+from pachi.training.task import Trained
 
-log = logging.getLogger(__name__)
-
-DISTANCE_TILES = 1000
-
-
-@dataclass(frozen=True)
-class Category:
-    trained: Trained
-    heads: Heads
-    rule: CallRule | None  # None without a scale or an order of severity.
+SAMPLED_TILES = 512
+ANCHOR_VALUES = 4_000_000  # 8 MB of a model's file.
 
 
-def most_severe_figures(
-    trained: Trained, tier: list[str], samples: Sequence[Sample], truth: Sequence[bool]
-) -> dict[str, Any]:
-    """How well the classes of ``tier``, taken together, are told from all the rest."""
-    severe = trained.probabilities(samples)[:, np.isin(trained.task.classes, tier)].sum(axis=1)
-    return figures(np.array(truth, int), np.column_stack([1 - severe, severe]), groups_of(samples))
-
-
-def _max_distance(heads: Heads, samples: Sequence[Sample]) -> float:
-    """Twice as far from the training data as nearly all of that data lies."""
-    tiles = tiles_of(samples)
-    spaced = tiles[:: math.ceil(len(tiles) / DISTANCE_TILES)]
-    distances = np.concatenate([heads.distance(maps) for maps in MapReader().batches(spaced)])
-    return round(2 * float(np.percentile(distances, 99)), 2)
-
-
-def _call_rule(trained: Trained, data: Dataset, mpp: float, max_distance: float) -> CallRule:
-    unseen = [name for number, name in enumerate(data.classes) if number not in trained.labels]
-    refuse(
-        "Fitting the slide call",
-        [f"no {name} can be held out: it needs two or more patients." for name in unseen],
-    )
-    fields = [
-        softmax(logits / trained.task.temperature, axis=1).reshape(*sample.copies[0].grid, -1)
-        for sample, logits in zip(trained.held_out, trained.logits, strict=True)
-    ]
-    tile_mm2 = (TILE_PX * mpp / 1000) ** 2
-    rule, trained.task.held_out["assembled_slides"] = fit_call_rule(
-        fields, trained.labels, trained.groups, data.classes, data.tiers, tile_mm2, max_distance
-    )
-    return rule
-
-
-def _score_test_images(trained: Trained, data: Dataset, samples: Sequence[Sample]) -> None:
-    """These had no part in fitting, calibrating or choosing anything."""
-    labels, held_out = [sample.patch.label for sample in samples], trained.task.held_out
-    truth = np.array([data.classes.index(label) for label in labels])
-    held_out["test"] = figures(truth, trained.probabilities(samples), groups_of(samples))
-    if data.tiers:
-        severe = [label in data.tiers[-1] for label in labels]
-        held_out["test_most_severe"] = most_severe_figures(trained, data.tiers[-1], samples, severe)
-
-
-def train_category(trainer: Trainer, data: Dataset, recipe: Recipe) -> Category:
-    training = [patch for patch in data.patches if not patch.test]
-    if test := [patch for patch in data.patches if patch.test]:
-        log.info("%d images of BACH's test split are kept out of training.", len(test))
-    lacking = set(data.classes) - {patch.label for patch in training}
-    refuse("The dataset", [f"the class {name} has test images only." for name in sorted(lacking)])
-
-    samples = trainer.features(training, recipe.copies)
-    trained = trainer.train(samples, data.classes, recipe)
-    heads = Heads(samples[0].copies[0].channels, {})
+def _heads(trained: Trained, trainer: Trainer) -> Heads:
+    examples, rng = trained.examples, np.random.default_rng(trainer.seed)
+    drawn = rng.choice(len(examples.patches), SAMPLED_TILES, p=examples.chances)
+    distinct, of_drawn = np.unique(drawn, return_inverse=True)
+    samples = trainer.features([examples.patches[n] for n in distinct], 0)
+    images = [samples[n].copies[0] for n in of_drawn]
+    tiles = [(image, int(rng.integers(len(image)))) for image in images]
+    heads = Heads(images[0].channels, {})
     heads.tasks[CATEGORY] = nn.ModuleList(trained.heads)
-    heads.training_mean, heads.training_std = moments(MapReader(), tiles_of(samples))
-    rule = None
-    if data.tiers and recipe.mpp:
-        rule = _call_rule(trained, data, recipe.mpp, _max_distance(heads, samples))
+    heads.training_mean, heads.training_std = moments_of(pooled_features(MapReader(), tiles))
+    anchors = torch.cat([as_anchors(maps) for maps in MapReader().batches(tiles)])
+    heads.anchors = anchors[: ANCHOR_VALUES // anchors[0].numel()]
+    return heads
+
+
+def finish_category(
+    trained: Trained, trainer: Trainer, test: Sequence[Patch], finetuned: bool
+) -> Draft:
+    """``trainer`` has the backbones that the trained heads stand on."""
+    examples, task, rule = trained.examples, trained.task, None
+    if examples.tiers and trainer.view.mpp:
+        unseen = [name for n, name in enumerate(examples.classes) if n not in trained.labels]
+        refuse(
+            "Fitting the slide call",
+            [f"no {name} can be held out: it needs two or more patients." for name in unseen],
+        )
+        tile_mm2 = (TILE_PX * trainer.view.mpp / 1000) ** 2
+        rule, task.held_out["assembled_slides"] = fit_call_rule(trained, tile_mm2)
+        task.held_out["sources"] = figures_by_source(trained, rule, tile_mm2)
     if test:
-        _score_test_images(trained, data, trainer.features(test, 0))
-    return Category(trained, heads, rule)
+        task.held_out.update(figures_on_test(trained, trainer.features(test, 0)))
+    return Draft(trainer, _heads(trained, trainer), {CATEGORY: task}, rule, finetuned)

@@ -17,27 +17,18 @@ from pachi._plumbing.files import atomic_write, digest, file_digest, read_json
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import forked_map, usable_cores
 from pachi._plumbing.progress import progress
-from pachi.datasets.images import at_scale, cut_tiles, tile_shape
-from pachi.datasets.patches import Patch
+from pachi._plumbing.versions import code_digest
+from pachi.datasets.images import cut_tiles, tile_shape
+from pachi.datasets.patch import Patch
 from pachi.errors import SlideError, StoreError, refuse
 from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
 from pachi.models.network import MAP_SIDE
-from pachi.slides.stain import Stain, normalise
-from pachi.training.augment import AUGMENTATIONS
+from pachi.training.augment import augmented_tile
+from pachi.training.fixed_augment import our_copy, paper_copy
+from pachi.training.view import View, pixels_code
 
-CACHE_VERSION = 1  # Raise it when a change alters the pixels that reach the backbones.
 CHUNK_FILE = "c.0.0.0.0"
-
-
-@dataclass(frozen=True)
-class View:
-    """All that decides an image's feature maps."""
-
-    backbones: dict[str, str]
-    mpp: float | None
-    stain: Stain
-    augmentation: str
 
 
 @dataclass(frozen=True)
@@ -63,6 +54,11 @@ class Copy:
 
     def __len__(self) -> int:
         return int(self._metadata["shape"][0])
+
+    def is_whole(self) -> bool:
+        """Clusters purge caches file by file."""
+        shape, chunk = read_json(self.folder / "zarr.json").get("shape"), self.folder / CHUNK_FILE
+        return bool(shape and chunk.is_file() and chunk.stat().st_size == 2 * np.prod(shape))
 
     def read_into(self, tile: int, maps: Array) -> None:
         """Fill a 7 x 7 x C float16 array. Chunks are raw, so one tile is one read."""
@@ -108,16 +104,31 @@ def _write(folder: Path, maps: Array, grid: tuple[int, int]) -> None:
         )
 
 
+def _tiles(patch: Patch, view: View, copy: int, seed: int) -> tuple[Array, tuple[int, int]]:
+    """The tiles of one copy, and the rows and columns of the image's own."""
+    if copy and view.augmentation != "live":
+        torch.manual_seed(seed)
+        rgb, augment = view.raw(patch), paper_copy if view.augmentation == "paper" else our_copy
+        return augment(rgb, view.stain), tile_shape(rgb)
+    field, rng = view.field(patch), np.random.default_rng(seed)
+    rows, columns = tile_shape(field.rgb)
+    if not copy:
+        return cut_tiles(field.rgb), (rows, columns)
+    tiles = [augmented_tile(field, rng) for _ in range(max(1, 2 * rows * columns // 3))]
+    return np.stack(tiles), (rows, columns)
+
+
 def cache_features(
     patches: Sequence[Patch], view: View, copies: int | Sequence[int], cache: Path, compute: Compute
 ) -> list[Sample]:
     """Compute whatever the cache lacks of each patch and its ``copies`` augmented copies."""
-    root = cache / f"{digest(CACHE_VERSION, asdict(view), list(view.backbones))}.zarr"
+    code = pixels_code(), code_digest("training/features")
+    root = cache / f"{digest(code, asdict(view), list(view.backbones))}.zarr"
     counts = [copies] * len(patches) if isinstance(copies, int) else copies
     samples = []
     for patch, count in zip(patches, counts, strict=True):
         content = file_digest(patch.path)
-        name = digest(content, patch.mpp, patch.field_um)
+        name = digest(content, patch.mpp, patch.field_um, patch.stain)
         samples.append(
             Sample(patch, content, [Copy(root / f"{name}-{n}") for n in range(count + 1)])
         )
@@ -128,7 +139,7 @@ def cache_features(
     }
     # The images themselves go first, so that every unreadable one is reported early.
     missing = sorted(
-        (number, folder) for folder, (number, _) in wanted.items() if not folder.is_dir()
+        (number, folder) for folder, (number, _) in wanted.items() if not Copy(folder).is_whole()
     )
     if not missing:
         return samples
@@ -137,13 +148,9 @@ def cache_features(
     def tiles_of(folder: Path) -> tuple[Path, Array, tuple[int, int]] | str:
         number, patch = wanted[folder]
         try:
-            rgb = at_scale(patch, view.mpp)
+            return folder, *_tiles(patch, view, number, int(digest(folder.name), 16))
         except SlideError as error:
             return f"{patch.path.parent}/{error}"
-        if number == 0:
-            return folder, cut_tiles(normalise(rgb, view.stain)), tile_shape(rgb)
-        torch.manual_seed(int(digest(folder.name), 16))
-        return folder, AUGMENTATIONS[view.augmentation](rgb, view.stain), tile_shape(rgb)
 
     def single_threaded(folder: Path) -> tuple[Path, Array, tuple[int, int]] | str:
         torch.set_num_threads(1)

@@ -38,7 +38,7 @@ class MapReader:
             yield maps.to(self.device).float().permute(0, 3, 1, 2)
 
     def logits(self, head: nn.Module, samples: Sequence[Sample]) -> list[Array]:
-        """For each sample, the logits of the tiles of the image itself."""
+        """For each sample, the logits of the tiles of its first copy."""
         head.eval()
         with torch.inference_mode():
             logits = torch.cat([head(maps) for maps in self.batches(tiles_of(samples))])
@@ -50,29 +50,42 @@ def tiles_of(samples: Sequence[Sample]) -> list[TileRef]:
     return [(sample.copies[0], n) for sample in samples for n in range(len(sample.copies[0]))]
 
 
-def moments(reader: MapReader, tiles: Sequence[TileRef]) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and spread over tiles. The spread has a floor, for silent channels."""
-    spaced = tiles[:: math.ceil(len(tiles) / MOMENT_TILES)]
-    pooled = torch.cat([maps.mean(dim=(2, 3)) for maps in reader.batches(spaced)])
+def pooled_features(reader: MapReader, tiles: Sequence[TileRef]) -> Tensor:
+    return torch.cat([maps.mean(dim=(2, 3)) for maps in reader.batches(tiles)])
+
+
+def moments_of(pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and spread. The spread has a floor, for silent channels."""
     spread = pooled.std(dim=0, correction=0)
     return pooled.mean(dim=0), spread + 0.05 * spread.median() + 1e-6
 
 
-class _Standardised(nn.Module):
+class Standardised(nn.Module):
     """A head in training, behind standardisation and dropout of whole channels.
 
     A Swin head's 2 x 2 embedding is also tied across its four places, since tissue has no up or
     left. That quarters what there is to overfit, and ``folded`` turns it all into plain weights.
+    With ``keep``, the tied embedding starts at nothing, and adds to the one that the head has.
     """
 
-    def __init__(self, head: nn.Module, mean: Tensor, spread: Tensor, recipe: Recipe) -> None:
+    mean: Tensor
+    spread: Tensor
+    filled: Tensor
+
+    def __init__(
+        self, head: nn.Module, mean: Tensor, spread: Tensor, recipe: Recipe, keep: bool = False
+    ) -> None:
         super().__init__()
-        self.head, self.mean, self.spread, self.recipe = head, mean, spread, recipe
+        self.head, self.recipe, self.keep = head, recipe, keep
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread)
+        if isinstance(head, SwinHead):
+            head.embed.weight.requires_grad_(False).mul_(keep)
         self.tied = nn.Linear(len(mean), WIDTH, bias=False)
-        nn.init.normal_(self.tied.weight, std=0.1 / len(mean) ** 0.5)
+        nn.init.normal_(self.tied.weight, std=(not keep) * 0.1 / len(mean) ** 0.5)
         # The last row and column of patches are half padding.
         filled = torch.tensor([1, 1, 1, 0.5], device=mean.device)
-        self.filled = (filled[:, None] * filled)[..., None]
+        self.register_buffer("filled", (filled[:, None] * filled)[..., None])
 
     def _disturbed(self, values: Tensor) -> Tensor:
         """``values`` has its channels last."""
@@ -88,6 +101,8 @@ class _Standardised(nn.Module):
             return logits
         pooled = functional.avg_pool2d(maps, 2, ceil_mode=True).permute(0, 2, 3, 1)
         patches = self.tied(self._disturbed((pooled - self.mean) / self.spread)) * self.filled
+        if self.keep:
+            patches = patches + self.head.embedded(maps)
         return self.head.decide(self.head.attend(patches))
 
     @torch.no_grad()
@@ -95,7 +110,7 @@ class _Standardised(nn.Module):
         if not isinstance(self.head, SwinHead):
             return self
         weight = self.tied.weight / self.spread
-        self.head.embed.weight.copy_(weight[..., None, None] / 4)
+        self.head.embed.weight.add_(weight[..., None, None] / 4)
         self.head.position[:4, :4] -= self.filled * (weight @ self.mean)
         return self.head
 
@@ -115,24 +130,29 @@ def _epoch(
         step()
 
 
+def draw_tiles(
+    samples: Sequence[Sample], labels: Array, chances: Array, count: int, rng: np.random.Generator
+) -> list[tuple[TileRef, int]]:
+    """Tiles of any copy, with their labels. An image's chance does not follow its size."""
+    tiles = [[(c, n) for c in sample.copies for n in range(len(c))] for sample in samples]
+    drawn = rng.choice(len(samples), count, p=chances / chances.sum())
+    return [(tiles[n][rng.integers(len(tiles[n]))], int(labels[n])) for n in drawn]
+
+
 def _fit_ours(
     make: Callable[[], nn.Module],
     reader: MapReader,
     samples: Sequence[Sample],
     labels: Array,
+    chances: Array,
     recipe: Recipe,
     rng: np.random.Generator,
 ) -> nn.Module:
     """A fixed schedule: with few patients, a validation set is too noisy to stop on."""
-    tiles = [[(c, n) for c in sample.copies for n in range(len(c))] for sample in samples]
-    # Every class counts alike, then every image, whatever its number of tiles.
-    chance = 1 / np.bincount(labels)[labels]
-    per_epoch = math.ceil(len(tiles_of(samples)) / BATCH)
-    steps = max(MIN_STEPS, recipe.epochs * per_epoch)
-    drawn = rng.choice(len(samples), steps * BATCH, p=chance / chance.sum())
-    rows = [(tiles[n][rng.integers(len(tiles[n]))], int(labels[n])) for n in drawn]
-    mean, spread = moments(reader, [tile for tile, _ in rows])
-    head = _Standardised(make(), mean, spread, recipe).to(reader.device)
+    steps = max(MIN_STEPS, recipe.epochs * math.ceil(len(tiles_of(samples)) / BATCH))
+    rows = draw_tiles(samples, labels, chances, steps * BATCH, rng)
+    mean, spread = moments_of(pooled_features(reader, [tile for tile, _ in rows[:MOMENT_TILES]]))
+    head = Standardised(make(), mean, spread, recipe).to(reader.device)
     optimiser = torch.optim.AdamW(
         head.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )
@@ -205,10 +225,12 @@ def fit_head(
     groups: Array,
     recipe: Recipe,
     seed: int,
+    chances: Array | None = None,
 ) -> nn.Module:
-    """The same seed gives the same head."""
+    """The same seed gives the same head. Without ``chances``, every class counts alike."""
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     if recipe.name == "paper":
         return _fit_paper(make, reader, samples, labels, groups, recipe, rng).eval()
-    return _fit_ours(make, reader, samples, labels, recipe, rng).eval()
+    chances = 1 / np.bincount(labels)[labels] if chances is None else chances
+    return _fit_ours(make, reader, samples, labels, chances, recipe, rng).eval()

@@ -1,88 +1,122 @@
-"""A patch dataset cut from labelled slides, or from the labelled regions on them."""
+"""Patches cut from labelled slides, or from the labelled regions on them."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from pachi._plumbing.files import atomic_write, digest, file_digest, read_json, write_json
+from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import Crash, isolated_map, usable_cores
 from pachi._plumbing.progress import progress
-from pachi.datasets.discovery import Slide, find_slides
+from pachi._plumbing.versions import code_digest
+from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import fingerprint
-from pachi.datasets.patches import Patch, same_spelling
-from pachi.errors import DamagedRegion, PachiError, SlideError, refuse
-from pachi.slides.quality import Tile, judge
+from pachi.datasets.patch import Patch
+from pachi.datasets.patches import site_and_subtype
+from pachi.errors import PachiError, SlideError, refuse
+from pachi.slides.quality import Tile
 from pachi.slides.readers.formats import open_slide
 from pachi.slides.regions import read_regions, tiles_within
-from pachi.slides.survey import GridReader, survey_slide
-from pachi.training.options import TrainingOptions
-from pachi.training.recipes import RECIPES
+from pachi.slides.stain import Stain, default_target
+from pachi.slides.survey import GridReader, Survey, survey_slide
+from pachi.slides.tiling import Tiler
+from pachi.training.sources import Source
 
-MAX_TILES_PER_LABEL = 100  # Of one slide: more patients teach more than more tiles do.
-_LABELS_FILE = "labels.json"
+BLOCK_TILES = 3  # Tiles are chosen in square blocks, since a model's errors come in patches.
+_INDEX_FILE = "tiles.json"
 
 
-def _cut(slide: Slide, mpp: float, fallback_mpp: float | None, folder: Path) -> None:
-    reader = GridReader(open_slide(Path(slide.path)), mpp, slide.mpp, fallback_mpp)
-    survey, grid = survey_slide(reader, None, 1), reader.grid
-    where = {slide.label: survey.tiles == Tile.USED}
+@dataclass(frozen=True)
+class Cutting:
+    mpp: float
+    stain: Stain  # The target whose method is fitted to each slide.
+    most_tiles: int  # For each slide and label: more patients teach more than more tiles do.
+
+
+def _labelled_tiles(slide: Slide, survey: Survey) -> dict[str, Array]:
+    """For each label, where in the grid it lies."""
+    grid, where = survey.grid, {slide.label: np.ones_like(survey.tiles, bool)}
     if slide.roi:
         regions = read_regions(Path(slide.roi), (grid.x, grid.y))
         drawn = {label: tiles_within([area], grid) for label, area in regions.items()}
-        clean = (survey.tiles == Tile.USED) & (sum(drawn.values()) == 1)  # Overlaps are ambiguous.
-        where = {}
+        alone, where = sum(drawn.values()) == 1, {}  # Overlaps are ambiguous.
         for label, tiles in drawn.items():
             label = label or slide.label
-            where[label] = where.get(label, False) | (tiles & clean)
+            where[label] = where.get(label, False) | (tiles & alone)
     if "" in where:
         raise SlideError("has no label. Fill the sheet's label column, or classify its regions.")
-    labels: dict[str, str] = {}
+    return where
+
+
+def _cut(slide: Slide, cutting: Cutting, fallback_mpp: float | None, folder: Path) -> None:
+    """The tiles, verdicts and stain fit are those that classifying the slide would give."""
+    reader = GridReader(open_slide(Path(slide.path)), cutting.mpp, slide.mpp, fallback_mpp)
+    survey = survey_slide(reader, None, 1)
+    stain = Tiler(reader, survey, cutting.stain).stain
+    raw = Tiler(reader, survey, default_target("none"))
+    blocks = np.unique(raw.places // BLOCK_TILES, axis=0, return_inverse=True)[1]
+    order = np.argsort(np.random.default_rng(0).permutation(len(blocks))[blocks], kind="stable")
+    tiles = []
     with atomic_write(folder) as partial:
         partial.mkdir()
-        for label, tiles in where.items():
-            places = np.random.default_rng(0).permutation(np.argwhere(tiles))
-            for row, column in places[:MAX_TILES_PER_LABEL]:
-                try:
-                    rgb = reader.read(row, column)
-                except DamagedRegion:
-                    continue
-                if judge(rgb, survey.light) == Tile.USED:
+        for label, where in _labelled_tiles(slide, survey).items():
+            for index in order[where[tuple(raw.places[order].T)]][: cutting.most_tiles]:
+                (rgb,), (row, column) = (
+                    raw.tiles(slice(index, index + 1)),
+                    raw.places[index].tolist(),
+                )
+                if survey.tiles[row, column] == Tile.USED:
                     Image.fromarray(rgb).save(partial / f"{row}-{column}.png", compress_level=1)
-                    labels[f"{row}-{column}.png"] = label
-        if not labels:
+                    tiles.append((label, row, column))
+        if not tiles:
             raise SlideError("has no usable tile under its labels.")
-        write_json(partial / _LABELS_FILE, labels)
+        write_json(partial / _INDEX_FILE, {"tiles": tiles, "stain": asdict(stain)})
 
 
-def cut_patches(options: TrainingOptions, threads: int | None) -> list[Patch]:
-    """A slide without a patient counts as a patient of its own."""
-    mpp = options.model_mpp or RECIPES["pachi"].mpp
-    assert mpp
-    slides = find_slides(Path(options.slides or ""))
+def _patches(slide: Slide, source: Source, mpp: float, folder: Path) -> list[Patch]:
+    """Empty unless the folder is whole. A slide without a patient is a patient of its own."""
+    index = read_json(folder / _INDEX_FILE)
+    patches = [
+        Patch(
+            folder / f"{row}-{column}.png",
+            label,
+            slide.patient or f"slide {slide.name}",
+            mpp,
+            source=source.name,
+            slide=slide.name,
+            place=(row, column),
+            stain=index["stain"],
+            **site_and_subtype(slide.extra),
+        )
+        for label, row, column in index.get("tiles", ())
+    ]
+    return patches if all(patch.path.is_file() for patch in patches) else []
+
+
+def cut_patches(source: Source, cutting: Cutting, cache: Path, threads: int | None) -> list[Patch]:
+    slides, code = source.slides(), code_digest("slides/**/*", "training/from_slides")
 
     def folder_of(slide: Slide) -> Path:
         roi = slide.roi and file_digest(Path(slide.roi))
-        key = digest(fingerprint(slide), slide.label, slide.mpp, roi, mpp, options.mpp)
-        return options.cache / "slide-tiles" / key
+        about = slide.path, fingerprint(slide), slide.label, slide.mpp, roi
+        return cache / "slide-tiles" / digest(code, about, asdict(cutting), source.mpp)
+
+    def patches_of(slide: Slide) -> list[Patch]:
+        return _patches(slide, source, cutting.mpp, folder_of(slide))
 
     def cut(slide: Slide) -> None:
-        _cut(slide, mpp, options.mpp, folder_of(slide))
+        _cut(slide, cutting, source.mpp, folder_of(slide))
 
-    due = [slide for slide in slides if not folder_of(slide).is_dir()]
+    due = [slide for slide in slides if not patches_of(slide)]
     outcomes = isolated_map(cut, progress("Cutting", "slides", due), usable_cores(threads))
     refuse(
-        options.slides,
+        f"The source {source.name}",
         [
             f"{slide.name} {'crashed its reader: ' if isinstance(outcome, Crash) else ''}{outcome}"
             for slide, outcome in outcomes
             if isinstance(outcome, PachiError | Crash)
         ],
     )
-    return same_spelling(
-        [
-            Patch(folder / name, label, slide.patient or f"slide {slide.name}", mpp)
-            for slide, folder in zip(slides, map(folder_of, slides), strict=True)
-            for name, label in read_json(folder / _LABELS_FILE).items()
-        ]
-    )
+    return [patch for slide in slides for patch in patches_of(slide)]

@@ -1,4 +1,4 @@
-"""The two ways to train: the paper's, and ours."""
+"""The ways to train: fine-tuning, and our recipe and the paper's for frozen backbones."""
 
 from dataclasses import dataclass, replace
 
@@ -18,11 +18,26 @@ class Recipe:
     label_smoothing: float = 0.1
     weight_decay: float = 0.0
     feature_dropout: float = 0.0
+    backbone_learning_rate: float = 0.0
+    frozen_share: float = 1.0  # Of a backbone's layers, from the first.
 
 
 PAPER_IMAGES = 1500
 FEW_COPIES = 2  # For benchmarks and for BreaKHis, where five would take hours.
 RECIPES = {
+    "finetune": Recipe(
+        "finetune",
+        1.1,
+        "none",
+        copies=0,
+        members=1,
+        epochs=8,
+        learning_rate=1e-3,
+        weight_decay=0.05,
+        feature_dropout=0.1,
+        backbone_learning_rate=2e-4,
+        frozen_share=0.2,
+    ),
     "paper": Recipe("paper", None, "none", None, members=1, epochs=100, learning_rate=1e-3),
     "pachi": Recipe(
         "pachi",
@@ -38,8 +53,8 @@ RECIPES = {
 }
 
 
-def recipe_of(options: TrainingOptions, **defaults: object) -> Recipe:
+def recipe_of(name: str, options: TrainingOptions, **defaults: object) -> Recipe:
     """The preset, changed by ``defaults`` and then by whatever the user has set."""
     chosen = options.pick("stain", "copies", "epochs") | {"mpp": options.model_mpp}
     changes = defaults | {name: value for name, value in chosen.items() if value is not None}
-    return replace(RECIPES[options.recipe or "pachi"], **changes)  # type: ignore[arg-type]
+    return replace(RECIPES[name], **changes)  # type: ignore[arg-type]

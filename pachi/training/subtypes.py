@@ -1,53 +1,83 @@
-"""The subtype head, from BreaKHis, and when a subtype may be named."""
+"""The subtype head, and when a subtype may be named."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-from pachi.datasets.patches import SUBTYPES, SUBTYPES_OF, read_breakhis
+import numpy as np
+
+from pachi._plumbing.pixels import Array
+from pachi.aggregate.call import among
+from pachi.datasets.breakhis import CATEGORY_OF, SUBTYPES, SUBTYPES_OF
+from pachi.datasets.labels import match_class
+from pachi.datasets.patch import Patch
 from pachi.errors import InputError
 from pachi.models.description import CallRule
-from pachi.training.calibrate import image_probabilities, subtype_confidence
-from pachi.training.features import Sample
-from pachi.training.recipes import FEW_COPIES, recipe_of
-from pachi.training.task import Trained, Trainer
+from pachi.training.examples import Examples
+from pachi.training.task import Trained
 
-MAGNIFICATIONS = (40, 100)  # Fields at 200X and 400X are smaller than a tile.
+SUBTYPE_PRECISION, SUBTYPE_LOWER_BOUND, SUBTYPE_MIN_PATIENTS = 0.8, 0.65, 4
 
 
-@dataclass(frozen=True)
-class Subtypes:
-    trained: Trained
-    samples: list[Sample]
-    of_category: dict[str, list[str]]
-
-    def added_to(self, rule: CallRule) -> CallRule:
-        trained, classes = self.trained, self.trained.task.classes
-        probabilities = image_probabilities(trained.logits, trained.task.temperature)
-        confidence = {
-            name: subtype_confidence(probabilities, trained.labels, trained.groups, classes, own)
-            for name, own in self.of_category.items()
-        }
-        return replace(rule, subtypes=self.of_category, subtype_confidence=confidence)
-
-
-def check_categories(categories: list[str]) -> None:
+def subtype_examples(
+    patches: Sequence[Patch], categories: Sequence[str], asked: bool
+) -> Examples | None:
+    """The patches whose subtype is known and fits their label. ``asked`` makes none an error."""
+    named = [
+        replace(patch, label=name, subtype="")
+        for patch in patches
+        if (name := match_class(patch.subtype, SUBTYPES)) and CATEGORY_OF[name] == patch.label
+    ]
+    classes = [name for name in SUBTYPES if any(patch.label == name for patch in named)]
+    problem = ""
     if set(SUBTYPES) & set(categories):
-        raise InputError("The categories already include BreaKHis's subtypes. Leave breakhis= out.")
-    if not set(SUBTYPES_OF) & set(categories):
-        raise InputError("BreaKHis's subtypes need a category named benign or invasive.")
+        problem = "The categories already include BreaKHis's subtypes. Leave breakhis= out."
+    elif not set(SUBTYPES_OF) & set(categories):
+        problem = "BreaKHis's subtypes need a category named benign or invasive."
+    elif len(classes) < 2:
+        problem = "The subtype head needs 40X or 100X images of at least two subtypes."
+    if problem and asked:
+        raise InputError(problem)
+    # As one source, so that every subtype counts alike.
+    return None if problem else Examples([replace(p, source="") for p in named], classes, {"": 1})
 
 
-def train_subtypes(trainer: Trainer, breakhis: Path) -> Subtypes:
-    patches = [patch for patch in read_breakhis(breakhis) if patch.magnification in MAGNIFICATIONS]
-    classes = [name for name in SUBTYPES if any(patch.label == name for patch in patches)]
-    if len(classes) < 2:
-        raise InputError(f"{breakhis} needs 40X or 100X images of at least two subtypes.")
-    recipe = recipe_of(trainer.options, copies=FEW_COPIES)
-    recipe = replace(recipe, mpp=trainer.view.mpp, stain=trainer.view.stain.method)
-    samples = trainer.features(patches, recipe.copies)
+def _wilson_lower(share: float, count: int) -> float:
+    z = 1.645
+    spread = z * np.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    return float((share + z**2 / (2 * count) - spread) / (1 + z**2 / count))
+
+
+def subtype_confidence(
+    probabilities: Array, labels: Array, groups: Array, classes: list[str], allowed: list[str]
+) -> float | None:
+    """The lowest probability from which held-out patients' subtypes were reliably right."""
+    fits = np.isin(np.array(classes)[labels], allowed)
+    if len(set(labels[fits])) < 2:
+        return None
+    votes = among(probabilities[fits], classes, allowed)
+    # A patient's images vote together, as a slide's tiles do.
+    cases = np.unique(np.column_stack([groups[fits], labels[fits]]), axis=0)
+    means = np.stack(
+        [votes[(groups[fits] == g) & (labels[fits] == n)].mean(axis=0) for g, n in cases]
+    )
+    for threshold in np.arange(0.5, 0.96, 0.05):
+        right = (means.argmax(axis=1) == cases[:, 1])[means.max(axis=1) >= threshold]
+        if (
+            len(right) >= SUBTYPE_MIN_PATIENTS
+            and right.mean() >= SUBTYPE_PRECISION
+            and _wilson_lower(right.mean(), len(right)) >= SUBTYPE_LOWER_BOUND
+        ):
+            return round(float(threshold), 2)
+    return None
+
+
+def with_subtypes(rule: CallRule, trained: Trained) -> CallRule:
+    classes = trained.examples.classes
     of_category = {
         category: present
         for category, names in SUBTYPES_OF.items()
         if (present := [name for name in names if name in classes])
     }
-    return Subtypes(trainer.train(samples, classes, recipe), samples, of_category)
+    held_out = trained.probabilities, trained.labels, trained.patients, classes
+    confidence = {name: subtype_confidence(*held_out, own) for name, own in of_category.items()}
+    return replace(rule, subtypes=of_category, subtype_confidence=confidence)

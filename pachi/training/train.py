@@ -1,131 +1,175 @@
-"""`snakemake train`: from datasets to a model folder."""
+"""`snakemake train`: from sources to a model folder."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from pachi._plumbing.files import atomic_write, write_json, write_text
-from pachi.datasets.patches import SUBTYPES_OF
-from pachi.errors import InputError
+from pachi.datasets.breakhis import read_breakhis
+from pachi.datasets.patch import Patch
+from pachi.errors import InputError, refuse
 from pachi.models.description import (
     CATEGORY,
-    DESCRIPTION_FILE,
     SUBTYPE,
-    CallRule,
     Description,
-    Task,
     read_description,
+    weights_folder,
 )
-from pachi.models.engines.devices import Compute
-from pachi.models.heads import Heads, load_heads, save_heads
-from pachi.models.weights import DEFAULT_BACKBONES, hash_weights
+from pachi.models.heads import load_heads
+from pachi.models.weights import hash_weights
 from pachi.slides.stain import Stain, default_target
-from pachi.training.augment import FOR_SLIDES
-from pachi.training.card import model_card, rebuild_command
-from pachi.training.category import most_severe_figures, train_category
-from pachi.training.data import BACH_TIERS, Dataset, category_dataset, fitting_mpp
-from pachi.training.features import View
+from pachi.training.card import headline, rebuild_command
+from pachi.training.category import finish_category
+from pachi.training.correct import correct
+from pachi.training.data import fitting_mpp, in_classes, ordered_classes, renamed, slide_patches
+from pachi.training.draft import Draft, save
+from pachi.training.examples import Examples
+from pachi.training.finetune import finetune
+from pachi.training.frozen import Trainer
+from pachi.training.inputs import backbones_needed
 from pachi.training.options import TrainingOptions
-from pachi.training.recipes import recipe_of
-from pachi.training.subtypes import check_categories, train_subtypes
-from pachi.training.task import Trained, Trainer
+from pachi.training.recipes import FEW_COPIES, Recipe, recipe_of
+from pachi.training.sources import Source, recipe_name, sources_of
+from pachi.training.subtypes import subtype_examples, with_subtypes
+from pachi.training.view import View
 
 log = logging.getLogger(__name__)
 
-_NO_SLIDE_CALL = "breakhis= adds subtypes to slide calls: that needs a scale and severity=."
 
-
-@dataclass
-class _Draft:
-    """A model on its way to being saved."""
-
-    trainer: Trainer
-    heads: Heads
-    tasks: dict[str, Task]
-    rule: CallRule | None
-    category: Trained | None = None  # None if it is kept from an earlier model.
-
-
-def _with_new_category(options: TrainingOptions, compute: Compute, data: Dataset) -> _Draft:
-    recipe = recipe_of(options)
-    if recipe.mpp and not options.model_mpp:
-        recipe = replace(recipe, mpp=fitting_mpp(data.patches, recipe.mpp))
-    if options.breakhis and data.source != "breakhis":  # Refused now, and not after the training.
-        if not (data.tiers and recipe.mpp):
-            raise InputError(_NO_SLIDE_CALL)
-        check_categories(data.classes)
-    backbones = hash_weights(options.backbones or list(DEFAULT_BACKBONES), compute.weights)
-    augmentation = FOR_SLIDES if recipe.name == "pachi" else recipe.name
-    view = View(backbones, recipe.mpp, default_target(recipe.stain), augmentation)
-    trainer = Trainer(options, view, compute)
-    category = train_category(trainer, data, recipe)
-    task = category.trained.task
-    task.training.update(dataset=data.source, command=rebuild_command(options))
-    return _Draft(trainer, category.heads, {CATEGORY: task}, category.rule, category.trained)
-
-
-def _with_kept_category(options: TrainingOptions, compute: Compute) -> _Draft:
-    base = read_description(options.model_folder)
-    if clashes := [name for name in ("backbones", "stain", "model_mpp") if getattr(options, name)]:
-        raise InputError(
-            f"{clashes[0]}= cannot change while the category head of {base.name} is kept. "
-            "Pass bach= too, to train both heads."
-        )
-    if not base.call:
-        raise InputError(_NO_SLIDE_CALL)
-    check_categories(base.tasks[CATEGORY].classes)
-    trainer = Trainer(
-        options, View(base.backbones, base.mpp, Stain(**base.stain), FOR_SLIDES), compute
+def _check_choices(options: TrainingOptions, name: str, base: Description | None) -> None:
+    unused = ["backbones", "stain", "model_mpp"] if base else []
+    unused += {
+        "correct": ["severity", "epochs"],
+        "subtypes": ["severity", "steps"],
+        "finetune": [],
+    }.get(name, ["steps"])
+    why = f"when starting from the model {base.name}" if base else f"with recipe={name}"
+    refuse(
+        "The configuration",
+        [f"{setting}= cannot be set {why}." for setting in unused if getattr(options, setting)],
     )
-    heads = load_heads(options.model_folder)
-    return _Draft(trainer, heads, {CATEGORY: base.tasks[CATEGORY]}, base.call)
 
 
-def _add_subtypes(draft: _Draft, breakhis: Path) -> None:
-    assert draft.rule
-    subtypes = train_subtypes(draft.trainer, breakhis)
-    task = draft.tasks[SUBTYPE] = subtypes.trained.task
-    task.training.update(dataset="breakhis", command=rebuild_command(draft.trainer.options))
-    draft.heads.tasks[SUBTYPE] = nn.ModuleList(subtypes.trained.heads)
-    draft.rule = subtypes.added_to(draft.rule)
-    if draft.category and draft.rule.tiers == BACH_TIERS:
-        # To the category head, BreaKHis is another laboratory.
-        malignant = [sample.patch.label in SUBTYPES_OF["invasive"] for sample in subtypes.samples]
-        draft.category.task.held_out["breakhis_most_severe"] = most_severe_figures(
-            draft.category, BACH_TIERS[-1], subtypes.samples, malignant
+def _trainer(
+    options: TrainingOptions, recipe: Recipe, base: Description | None, patches: Sequence[Patch]
+) -> Trainer:
+    augmentation, compute = "paper" if recipe.name == "paper" else "live", options.compute
+    if base:
+        compute = replace(compute, weights=weights_folder(options.model_folder, compute.weights))
+        view = View(base.backbones, base.mpp, Stain(**base.stain), augmentation)
+    else:
+        fits = recipe.mpp and patches and not options.model_mpp
+        mpp = fitting_mpp(patches, recipe.mpp) if recipe.mpp and fits else recipe.mpp
+        backbones = hash_weights(backbones_needed("train", options), compute.weights)
+        view = View(backbones, mpp, default_target(recipe.stain), augmentation)
+    return Trainer(view, compute, options.cache, options.seed)
+
+
+def _record(
+    options: TrainingOptions, sources: Sequence[Source], patches: Sequence[Patch]
+) -> dict[str, Any]:
+    """What a card says of a task's data. It names no file and no patient."""
+    counts = Counter(patch.source for patch in patches)
+    listed = [
+        {
+            "name": source.name,
+            "images": counts[source.name],
+            "weight": source.weight,
+            "terms": source.terms,
+        }
+        for source in sources
+        if counts[source.name]
+    ]
+    return {"sources": listed, "seed": options.seed, "command": rebuild_command(options)}
+
+
+def _new_category(
+    options: TrainingOptions,
+    trainer: Trainer,
+    recipe: Recipe,
+    examples: Examples,
+    test: Sequence[Patch],
+    base: Description | None,
+) -> Draft:
+    if test:
+        log.info("%d images of BACH's test split are kept out of training.", len(test))
+    lacking = sorted(set(examples.classes) - {patch.label for patch in examples.patches})
+    refuse("The dataset", [f"the class {name} has test images only." for name in lacking])
+    if recipe.name != "finetune":
+        return finish_category(
+            trainer.train(examples, recipe), trainer, test, bool(base and base.finetuned)
         )
-
-
-def _save(draft: _Draft, folder: Path) -> None:
-    view = draft.trainer.view
-    with atomic_write(folder) as partial:
-        partial.mkdir()
-        description = Description(
-            name=folder.name,
-            backbones=view.backbones,
-            channels=len(draft.heads.training_mean),
-            heads_sha256=save_heads(draft.heads, partial),
-            mpp=view.mpp,
-            stain=asdict(view.stain),
-            tasks=draft.tasks,
-            call=draft.rule,
-        )
-        write_json(partial / DESCRIPTION_FILE, description.to_json(), indent=1)
-        write_text(partial / "README.md", model_card(description))
+    same = base and base.tasks[CATEGORY].classes == examples.classes
+    head = load_heads(options.model_folder).members(CATEGORY)[0] if same else None
+    return finish_category(*finetune(trainer, examples, recipe, options.steps, head), test, True)
 
 
 def train(options: TrainingOptions) -> Path:
-    """Train a model and return its folder. An earlier model of that name lasts until it is done."""
-    compute = options.compute
-    if data := category_dataset(options, compute.threads):
-        draft = _with_new_category(options, compute, data)
+    """Train a model and return its folder. An earlier model of that name is kept beside it."""
+    sources = sources_of(options)
+    name = recipe_name(options, sources)
+    keeps_category = name in ("subtypes", "correct")
+    base = read_description(options.model_folder) if keeps_category or options.model else None
+    _check_choices(options, name, base)
+    few = {"copies": FEW_COPIES}
+    recipe = recipe_of("pachi", options, **few) if keeps_category else recipe_of(name, options)
+
+    if name == "paper" and all(source.subtypes_only for source in sources):
+        # It has no scale, so it cannot share a category head: the subtypes are its categories.
+        patches = [replace(p, source=sources[0].name) for p in read_breakhis(sources[0].paths[0])]
+        for_subtypes: set[str] = set()
     else:
-        draft = _with_kept_category(options, compute)
-    if options.breakhis and not (data and data.source == "breakhis"):
-        _add_subtypes(draft, Path(options.breakhis))
+        patches = [p for source in sources if source.kind != "slides" for p in source.patches()]
+        for_subtypes = {source.name for source in sources if source.subtypes_only}
+    trainer = _trainer(options, recipe, base, [p for p in patches if p.source not in for_subtypes])
+    view = trainer.view
+    recipe = replace(recipe, mpp=view.mpp, stain=view.stain.method)
+    patches += slide_patches(options, sources, view.mpp, view.stain, name == "finetune")
+    patches = renamed(patches, options.labels)
+    own = [patch for patch in patches if patch.source not in for_subtypes]
+
+    if base and keeps_category:
+        classes, tiers = base.tasks[CATEGORY].classes, base.call.tiers if base.call else []
+    else:
+        classes, tiers = ordered_classes(own, options.severity)
+    own = in_classes(own, classes, f"The list of classes ({', '.join(classes)})")
+    weights = {source.name: source.weight for source in sources}
+    examples = Examples([patch for patch in own if not patch.test], classes, weights, tiers)
+    subtypes = None
+    if for_subtypes or (tiers and view.mpp and not keeps_category):
+        if not (tiers and view.mpp):
+            raise InputError(
+                "breakhis= adds subtypes to slide calls: that needs a scale and severity=."
+            )
+        named = [*examples.patches, *(patch for patch in patches if patch.source in for_subtypes)]
+        subtypes = subtype_examples(named, classes, asked=bool(for_subtypes))
+
+    record = _record(options, sources, examples.patches)
+    if base and keeps_category:
+        heads = load_heads(options.model_folder)
+        draft = Draft(trainer, heads, dict(base.tasks), base.call, base.finetuned)
+        if name == "correct":
+            correct(base, heads, trainer, examples, recipe, options.steps)
+            draft.tasks[CATEGORY].training.setdefault("corrections", []).append(
+                record | {"base": base.name}
+            )
+    else:
+        draft = _new_category(options, trainer, recipe, examples, [p for p in own if p.test], base)
+        draft.tasks[CATEGORY].training.update(record, base=base and base.name)
+    if subtypes and draft.rule:
+        recipe = replace(recipe_of("pachi", options, **few), mpp=view.mpp, stain=view.stain.method)
+        trained = draft.trainer.train(subtypes, recipe)
+        paths = {patch.path for patch in subtypes.patches}
+        trained.task.training.update(
+            _record(options, sources, [p for p in patches if p.path in paths])
+        )
+        draft.tasks[SUBTYPE], draft.rule = trained.task, with_subtypes(draft.rule, trained)
+        draft.heads.tasks[SUBTYPE] = nn.ModuleList(trained.heads)
     folder = Path(options.results) / "models" / options.name
-    _save(draft, folder)
+    log.info("%s", headline(save(draft, folder)))
     log.info("Trained. Use it with model=%s, and read its README.md first.", folder)
     return folder

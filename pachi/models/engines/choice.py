@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pachi._plumbing.processes import usable_cores
+from pachi.models.description import weights_folder
 from pachi.models.engines.base import Engine
 from pachi.models.engines.devices import Compute, claim_device
 
@@ -17,6 +19,7 @@ def prepare(backbones: dict[str, str], model: Path | None, compute: Compute) -> 
     from pachi.models.engines.conversion import converted_backbone, converted_heads
     from pachi.models.weights import verified_weights
 
+    compute = replace(compute, weights=weights_folder(model, compute.weights))
     if not compute.on_gpu and compute.engine != "torch":
         converted = [converted_backbone(*item, compute.weights) for item in backbones.items()]
         if all(converted):
@@ -64,6 +67,7 @@ def open_engine(
     backbones: dict[str, str], model: Path | None, compute: Compute, tiles: int = 0
 ) -> Iterator[Engine]:
     """An engine for ``backbones`` and the heads of ``model``, for a job of about ``tiles``."""
+    compute = replace(compute, weights=weights_folder(model, compute.weights))
     with claim_device(compute.on_gpu) as device:
         engine = None
         if device == "cpu" and compute.engine != "torch":

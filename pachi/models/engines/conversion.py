@@ -13,6 +13,8 @@ from filelock import FileLock
 from pachi._plumbing.files import atomic_write, cache_folder, digest, read_json, write_json
 from pachi._plumbing.processes import isolated_map
 from pachi._plumbing.sizes import TILE_PX
+from pachi._plumbing.versions import code_digest
+from pachi.errors import JobError
 from pachi.models.description import read_description
 from pachi.models.engines.runtimes import LOADERS, NCNN_FILE, ONNX_FILE, VERSIONS
 from pachi.models.weights import verified_weights
@@ -22,8 +24,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CONVERSION_VERSION = 1  # Raise it when the network's definition or its export changes.
+_CODE = ("models/network", "models/heads", "models/engines/conversion")
 ROUTES_FILE = "routes.json"
+_SIZES_FILE = "sizes.json"
 MAX_RELATIVE_ERROR = 1e-4
 
 
@@ -77,16 +80,34 @@ def _convert_backbone(name: str, weights: Path, folder: Path) -> None:
     write_json(folder / ROUTES_FILE, {"backbone": name, "routes": routes})
 
 
+def _is_whole(folder: Path) -> bool:
+    """Clusters purge caches file by file."""
+    sizes = read_json(folder / _SIZES_FILE)
+    return bool(sizes) and all(
+        (folder / name).is_file() and (folder / name).stat().st_size == size
+        for name, size in sizes.items()
+    )
+
+
 def _cached(what: str, sha256: str, convert: Callable[[Path], None]) -> Path:
-    folder = cache_folder() / "engines" / digest(what, sha256, VERSIONS, CONVERSION_VERSION)
-    if not folder.is_dir():
+    folder = cache_folder() / "engines" / digest(what, sha256, VERSIONS, code_digest(*_CODE))
+    if _is_whole(folder):
+        return folder
+    try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
+            if not _is_whole(folder):
                 log.info("Converting %s for the CPU engine. This is done once.", what)
                 with atomic_write(folder) as partial, warnings.catch_warnings(action="ignore"):
                     partial.mkdir()
                     convert(partial)
+                    sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+                    write_json(partial / _SIZES_FILE, sizes)
+    except OSError as error:
+        raise JobError(
+            f"The cache in {cache_folder()} cannot be written ({error.strerror}). Set PACHI_CACHE "
+            "to a folder that can be."
+        ) from error
     return folder
 
 

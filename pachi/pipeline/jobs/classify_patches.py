@@ -12,10 +12,12 @@ from pachi._plumbing.csv_files import write_csv
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import run_ahead, usable_cores
 from pachi._plumbing.progress import progress
+from pachi.aggregate.images import image_probabilities
 from pachi.config import Settings
 from pachi.datasets.discovery import printable
 from pachi.datasets.images import at_scale, cut_tiles
-from pachi.datasets.patches import Patch, read_patches
+from pachi.datasets.patch import Patch
+from pachi.datasets.patches import read_patches
 from pachi.errors import InputError, PachiError, SlideError
 from pachi.models.description import CATEGORY, Description, read_description
 from pachi.models.engines.base import Engine
@@ -35,7 +37,8 @@ def _classify(tiles: Array, engine: Engine, scratch: Path, threads: int) -> Arra
 
 
 def _fill(row: dict[str, Any], probabilities: Array, model: Description) -> None:
-    mean = probabilities.astype(float).mean(axis=0)
+    logits = np.log(probabilities.astype(float) + 1e-30)
+    mean = np.concatenate([image_probabilities(logits[:, model.columns(t)]) for t in model.tasks])
     if not np.isfinite(mean).all():
         row.update(status="failed", reason="The model gave a non-finite output, even in fp32.")
         return

@@ -8,12 +8,13 @@ import numpy as np
 
 from pachi._plumbing.files import digest, file_digest
 from pachi._plumbing.pixels import Array
-from pachi.datasets.patches import Patch
+from pachi.datasets.patch import Patch
 from pachi.evaluation.folds import group_images
 from pachi.models.engines.devices import Compute
 from pachi.training.benchmarks.protocols import Problem, Split, TooLittleData, make_splits
-from pachi.training.features import Sample, View, cache_features
+from pachi.training.features import Sample, cache_features
 from pachi.training.recipes import PAPER_IMAGES
+from pachi.training.view import View
 
 
 @dataclass(eq=False)

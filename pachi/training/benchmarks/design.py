@@ -47,7 +47,9 @@ def design_of(name: str, options: TrainingOptions) -> Design:
     backbones = backbones_needed(f"benchmark_{name}", options)
     models = [Model("deep_pachi", backbones, 8), Model("backbones", backbones, None)]
     if name.startswith("bach"):
-        return Design("bach", BACH_PROBLEMS, models, recipe_of(options, **defaults))
+        return Design(
+            "bach", BACH_PROBLEMS, models, recipe_of(options.recipe or "pachi", options, **defaults)
+        )
 
     defaults["mpp"] = None  # Squeezed, as in the paper: 400X fields are smaller than a tile.
     problems = BREAKHIS_PROBLEMS
@@ -60,4 +62,6 @@ def design_of(name: str, options: TrainingOptions) -> Design:
     elif name == "table7":
         problems = SUBTYPE_PROBLEMS
         models = [Model(backbone.partition(".")[0], [backbone], None) for backbone in backbones]
-    return Design("breakhis", problems, models, recipe_of(options, **defaults))
+    return Design(
+        "breakhis", problems, models, recipe_of(options.recipe or "pachi", options, **defaults)
+    )

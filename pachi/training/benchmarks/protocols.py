@@ -2,20 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.datasets.folders import walk
-from pachi.datasets.patches import (
-    BACH_CLASSES,
-    BREAKHIS_CODES,
-    BREAKHIS_MPP,
-    SUBTYPES,
-    SUBTYPES_OF,
-    Patch,
-)
+from pachi.datasets.bach import BACH_CLASSES
+from pachi.datasets.breakhis import BREAKHIS_CODES, BREAKHIS_MPP, SUBTYPES, SUBTYPES_OF
+from pachi.datasets.patch import Patch
 from pachi.evaluation.folds import assign_folds
 
 FOLDS = 5
@@ -76,19 +69,6 @@ BREAKHIS_PROBLEMS = [
     Problem("eva_four_class", EVA_CLASSES, _own, ("eva",), 40),
 ]
 MAGNIFICATION_PROBLEMS = [Problem("low_or_high_magnification", ["low", "high"], _power, _ALL)]
-
-
-def read_official_folds(folder: Path) -> list[dict[str, str]]:
-    """For each dsfold file in or beside the dataset, each image's side."""
-    found = {name: where / name for where, _, names in walk(folder) for name in names}
-    beside = folder.absolute().parent
-    folds = []
-    for name in (f"dsfold{number}.txt" for number in range(1, FOLDS + 1)):
-        paths = (found.get(name), beside / name, beside / "lists" / name, beside / "mkfold" / name)
-        if path := next((path for path in paths if path and path.is_file()), None):
-            lines = [line.split("|") for line in path.read_text("utf-8-sig").split()]
-            folds.append({Path(line[0]).stem: line[-1] for line in lines})
-    return folds
 
 
 def _test_sides(

@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from pachi._plumbing.files import digest, file_digest
-from pachi.datasets.patches import Patch, read_bach, read_breakhis
+from pachi.aggregate.images import image_probabilities
+from pachi.datasets.bach import read_bach
+from pachi.datasets.breakhis import read_breakhis, read_official_folds
+from pachi.datasets.patch import Patch
 from pachi.errors import InputError
 from pachi.models.network import Backbone
 from pachi.models.weights import find_weights
@@ -21,12 +24,11 @@ from pachi.slides.stain import default_target
 from pachi.training.benchmarks.cells import Cell, attach_features, make_cells
 from pachi.training.benchmarks.design import Model, design_of
 from pachi.training.benchmarks.outcomes import Outcome, write_outcomes
-from pachi.training.benchmarks.protocols import read_official_folds
-from pachi.training.features import View
 from pachi.training.fit import MapReader, fit_head
 from pachi.training.options import TrainingOptions
 from pachi.training.parallel import run_fits, training_device
 from pachi.training.recipes import Recipe
+from pachi.training.view import View
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +60,8 @@ class _Fit:
         head = fit_head(
             make, reader, cell.pick(train), cell.labels[train], units, self.recipe, seed
         )
-        means = np.stack([tiles.mean(axis=0) for tiles in reader.logits(head, cell.pick(test))])
-        return {"probabilities": torch.from_numpy(means).softmax(dim=1)}
+        images = map(image_probabilities, reader.logits(head, cell.pick(test)))
+        return {"probabilities": torch.from_numpy(np.stack(list(images)))}
 
 
 def _available_weights(models: list[Model], folder: Path | None) -> dict[str, Path]:

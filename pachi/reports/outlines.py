@@ -1,0 +1,18 @@
+"""A focus as a smooth outline, which a laboratory can follow with a blade."""
+
+from typing import Any
+
+import numpy as np
+import shapely
+
+from pachi.aggregate.foci import Focus
+from pachi.store.predictions import Predictions
+
+
+def focus_outline(store: Predictions, focus: Focus) -> Any:
+    """One polygon in level-0 pixels, with the tiles' steps filled in and their corners rounded."""
+    step = np.array([store.grid.step_x, store.grid.step_y])
+    x, y = (store["coords"][focus.tiles] / step).T
+    tiles = shapely.union_all(shapely.buffer(shapely.points(x + 0.5, y + 0.5), 1.3, quad_segs=6))
+    # Grown and shrunk again. Tiles that meet at a corner are then still joined.
+    return shapely.transform(tiles.buffer(-0.7).simplify(0.01), lambda points: points * step)

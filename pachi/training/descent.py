@@ -1,0 +1,108 @@
+"""The whole network in training, and its steps of gradient descent."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+from pachi._plumbing.files import atomic_write
+from pachi._plumbing.pixels import Array
+from pachi._plumbing.progress import progress
+from pachi.models.network import Backbones
+from pachi.training.batches import Batches
+from pachi.training.fit import Standardised
+from pachi.training.recipes import Recipe
+
+CHECKPOINT_SECONDS = 120
+MAX_GRADIENT_NORM = 2.0
+SCORED_AT_ONCE = 16
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+class Network(nn.Module):
+    """From N x 224 x 224 x 3 uint8 tiles to logits.
+
+    A linear probe beside the head is trained too, and then dropped: it gives the backbones a
+    useful gradient long before a new Swin head does.
+    """
+
+    def __init__(self, backbones: Backbones, head: Standardised, classes: int) -> None:
+        super().__init__()
+        self.backbones, self.head = backbones, head
+        channels = backbones.channels
+        self.probe = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, classes))
+
+    def maps(self, tiles: Array | Tensor) -> Tensor:
+        device = self.head.mean.device
+        images = torch.as_tensor(tiles, device=device).permute(0, 3, 1, 2) / 255
+        with torch.autocast(device.type, torch.bfloat16, _has_bf16(device)):
+            maps: Tensor = self.backbones(images)
+        return maps.float()
+
+    def loss(self, tiles: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        maps = self.maps(tiles)
+        logits = torch.cat([self.head(maps), self.probe(maps.mean(dim=(2, 3)))])
+        truth = labels.to(logits.device).repeat(2)
+        return functional.cross_entropy(logits, truth, label_smoothing=smoothing)
+
+    @torch.inference_mode()
+    def score(self, tiles: Array) -> Tensor:
+        self.eval()
+        return torch.cat(
+            [self.head(self.maps(part)).cpu() for part in torch.tensor(tiles).split(SCORED_AT_ONCE)]
+        )
+
+
+def descend(
+    network: Network,
+    batches: Batches,
+    steps: int,
+    recipe: Recipe,
+    checkpoint: Path,
+    title: str,
+    loaders: int,
+) -> None:
+    """AdamW for one cycle. A killed run goes on from ``checkpoint``, to the same result."""
+    parts = network.backbones, nn.ModuleList([network.head, network.probe])
+    groups = [[values for values in part.parameters() if values.requires_grad] for part in parts]
+    optimiser = torch.optim.AdamW(
+        [{"params": group} for group in groups], weight_decay=recipe.weight_decay, fused=True
+    )
+    rates = [recipe.backbone_learning_rate, recipe.learning_rate]
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, rates, total_steps=steps, pct_start=0.15, cycle_momentum=False
+    )
+    state: dict[str, Any] = {"network": network, "optimiser": optimiser, "schedule": schedule}
+    if checkpoint.is_file():
+        for name, saved in torch.load(checkpoint, "cpu").items():
+            state[name].load_state_dict(saved)
+    left = range(schedule.last_epoch, steps)
+    loader = DataLoader(batches, None, sampler=left, num_workers=loaders)
+    network.train()
+    saved_at, mean_loss = time.monotonic(), None
+    with progress(title, "steps", total=steps) as bar:
+        bar.update(left.start)
+        for step, (tiles, labels) in zip(left, loader, strict=True):
+            torch.manual_seed(step)  # For dropout.
+            loss = network.loss(tiles, labels, recipe.label_smoothing)
+            optimiser.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_([*groups[0], *groups[1]], MAX_GRADIENT_NORM)
+            optimiser.step()
+            schedule.step()
+            mean_loss = 0.95 * (mean_loss or loss.item()) + 0.05 * loss.item()
+            bar.set_postfix(loss=f"{mean_loss:.2f}", refresh=False)
+            bar.update()
+            if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                with atomic_write(checkpoint) as partial:
+                    torch.save({name: part.state_dict() for name, part in state.items()}, partial)
+                saved_at = time.monotonic()

@@ -1,0 +1,136 @@
+"""Fine-tuning the backbones and the category head together.
+
+Two trial networks each leave half of the laboratories and scans out, and are judged on them. The
+final network starts from the mean of their weights, and goes on with all the data.
+"""
+
+import copy
+import math
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pachi._plumbing.files import atomic_write, digest
+from pachi._plumbing.processes import usable_cores
+from pachi._plumbing.progress import progress
+from pachi._plumbing.versions import code_digest
+from pachi.datasets.images import cut_tiles
+from pachi.models.engines.devices import claim_device
+from pachi.models.network import Backbone, Backbones, SwinHead
+from pachi.models.weights import hash_weights, verified_weights
+from pachi.training.batches import IMAGES, Batches, read_stains
+from pachi.training.descent import Network, descend
+from pachi.training.examples import Examples
+from pachi.training.fit import Standardised, moments_of
+from pachi.training.frozen import Trainer
+from pachi.training.parallel import check_finite, is_whole
+from pachi.training.recipes import Recipe
+from pachi.training.task import Trained
+from pachi.training.view import pixels_code
+
+TRIALS = 2
+MIN_STEPS, MAX_STEPS = 100, 20_000  # Where `steps` is not set.
+MOMENT_BATCHES = 4
+_CODE = ("training/finetune", "training/descent", "training/batches", "training/fit")
+
+
+def _pretrained(trainer: Trainer, recipe: Recipe, classes: int, head: SwinHead | None) -> Network:
+    backbones = Backbones()
+    for name, sha256 in trainer.view.backbones.items():
+        backbone = Backbone(name, verified_weights(name, sha256, trainer.compute.weights))
+        backbone.unfreeze(recipe.frozen_share)
+        backbones.append(backbone.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+    torch.manual_seed(trainer.seed)
+    channels, keep = backbones.channels, head is not None
+    head = head or SwinHead(channels, classes, recipe.attention_heads)
+    return Network(
+        backbones,
+        Standardised(head, torch.zeros(channels), torch.ones(channels), recipe, keep),
+        classes,
+    )
+
+
+def finetune(
+    trainer: Trainer,
+    examples: Examples,
+    recipe: Recipe,
+    steps: int | None,
+    head: SwinHead | None = None,
+) -> tuple[Trained, Trainer]:
+    """The task, and a trainer on the fine-tuned backbones. ``head`` is one to start from."""
+    view, seed, cores = trainer.view, trainer.seed, usable_cores(trainer.compute.threads)
+    folds = examples.folds(TRIALS, seed, by_laboratory=True)
+    steps = steps or int(np.clip(recipe.epochs * len(folds) // IMAGES, MIN_STEPS, MAX_STEPS))
+    stains = read_stains(examples.patches, view, cores)
+    choices = (
+        asdict(view),
+        asdict(recipe),
+        steps,
+        seed,
+        head and digest(head.classify.bias.tolist()),
+    )
+    key = digest(examples.key, folds.tolist(), choices, pixels_code(), code_digest(*_CODE))
+    folder = trainer.cache / f"finetuned-{key}"
+    torch.set_num_threads(cores)
+    start = _pretrained(trainer, recipe, len(examples.classes), head)
+
+    with claim_device(trainer.compute.on_gpu) as device:
+        start.to(device)
+        sample = Batches(examples, np.ones(len(folds), bool), stains, view, [seed])
+        with torch.no_grad():
+            pooled = [start.maps(sample[n][0]).mean(dim=(2, 3)) for n in range(MOMENT_BATCHES)]
+        start.head.mean, start.head.spread = moments_of(torch.cat(pooled))
+
+        def fitted(fold: int, title: str, length: int) -> dict[str, Tensor]:
+            """The weights after training without that fold, and their logits for it."""
+            path, checkpoint = (folder / f"{fold}.{kind}" for kind in ("safetensors", "checkpoint"))
+            if not is_whole(path):
+                network = copy.deepcopy(start)
+                batches = Batches(examples, folds != fold, stains, view, [seed, fold + 1])
+                # On a CPU, the network's own threads fill the cores.
+                loaders = 0 if device == "cpu" else cores - 1
+                descend(network, batches, length, recipe, checkpoint, title, loaders)
+                state = {name: v.cpu().contiguous() for name, v in network.state_dict().items()}
+                if unseen := [examples.patches[n] for n in np.flatnonzero(folds == fold)]:
+                    images = progress("Scoring", "images", unseen)
+                    logits = [network.score(cut_tiles(view.field(patch).rgb)) for patch in images]
+                    state |= {
+                        "logits": torch.cat(logits),
+                        "tiles": torch.tensor(list(map(len, logits))),
+                    }
+                with atomic_write(path) as partial:
+                    save_file(check_finite(state), partial)
+                checkpoint.unlink(missing_ok=True)
+            return load_file(path)
+
+        trials = [
+            fitted(n, f"Trial {n + 1} of {TRIALS}", math.ceil(steps / 2)) for n in range(TRIALS)
+        ]
+        logits = [
+            tiles.numpy()
+            for trial in trials
+            for tiles in trial.pop("logits").split(trial.pop("tiles").tolist())
+        ]
+        start.load_state_dict(
+            {name: sum(trial[name] for trial in trials) / TRIALS for name in trials[0]}
+        )
+        start.load_state_dict(fitted(TRIALS, "Fine-tuning", steps))
+
+    start.cpu().eval()
+    with atomic_write(folder / "backbones") as partial:
+        for name, backbone in zip(view.backbones, start.backbones, strict=True):
+            assert isinstance(backbone, Backbone)
+            backbone.to(memory_format=torch.contiguous_format).save(
+                partial / name.rpartition("/")[2]
+            )  # type: ignore[call-overload]
+    final = start.head.folded()
+    assert isinstance(final, SwinHead)
+    held_out = np.concatenate([np.flatnonzero(folds == fold) for fold in range(TRIALS)])
+    trained = Trained(examples, recipe, [final], held_out, logits)
+    trained.task.training["steps"] = steps
+    compute = replace(trainer.compute, weights=folder / "backbones")
+    view = replace(view, backbones=hash_weights(list(view.backbones), compute.weights))
+    return trained, replace(trainer, view=view, compute=compute)
