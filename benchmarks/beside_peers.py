@@ -18,7 +18,7 @@ PEER = ROOT / "benchmarks/peer.py"
 
 def _prepare(bench: Bench, slides: Path) -> None:
     """Fetch and convert the network, for pachi and for WSInfer."""
-    snakemake(bench.work, results=bench.fresh())
+    snakemake(bench.work, results=bench.fresh(), model="paper")
     if bench.wsinfer and not (bench.work / "model.pt").exists():
         timed([sys.executable, PEER, "torchscript", slides, bench.work / "peer"], bench.work)
 
@@ -26,7 +26,7 @@ def _prepare(bench: Bench, slides: Path) -> None:
 def _beside_peers(bench: Bench, slides: Path, peers: list[str]) -> None:
     _prepare(bench, slides)
     row("Tool", "Tiles", "Seconds", "Tiles/s", "Without start-up", "Peak GB", "pachi is faster by")
-    ours = snakemake(bench.work, slides=slides, results=bench.fresh())
+    ours = snakemake(bench.work, slides=slides, results=bench.fresh(), model="paper")
     tiles = count_tiles(bench.work / "results")
     rate = tiles / ours.seconds
     row("pachi", tiles, f"{ours.seconds:.0f}", f"{rate:.2f}", "", f"{ours.peak_gb:.1f}", "")
@@ -73,7 +73,7 @@ def reading(bench: Bench) -> None:
     os.sched_setaffinity(0, [min(cores)])
     row("Slide", "Tiles", "pachi, ms a tile", "tiatoolbox, ms a tile", "Ratio")
     for name, folder in folders.items():
-        plan = bench.plan(min(folder.iterdir()))
+        plan = bench.plan(min(folder.iterdir()), "paper")
         ours = min(
             seconds_of(lambda p=plan: tile_slide(p.run, p.jobs[0], p.scratch, 1)) for _ in range(3)
         )

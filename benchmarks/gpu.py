@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from pachi.errors import InputError
-from pachi.models.description import DEFAULT_MODEL
+from pachi.models.description import model_folder
 from pachi.models.engines.base import join
 from pachi.models.engines.pytorch import COMPILE_FROM_TILES, TorchEngine
 from pachi.models.heads import load_heads
@@ -53,12 +53,13 @@ def main() -> int:
     parser.add_argument("--tiles", type=int, default=16_384)
     parser.add_argument("--device", default="cuda:0")
     args = parser.parse_args()
+    args.device = "cuda:0" if args.device == "cuda" else args.device
     if args.device != "cpu" and not torch.cuda.is_available():
         return parser.error("there is no GPU here; --device cpu tries the script itself")
     hardware = "a CPU" if args.device == "cpu" else torch.cuda.get_device_name()
     print(f"torch {torch.__version__} on {hardware}")
     torch.manual_seed(0)
-    network, heads = Backbones(map(backbone, PAPER_BACKBONES)), load_heads(DEFAULT_MODEL)
+    network, heads = Backbones(map(backbone, PAPER_BACKBONES)), load_heads(model_folder("paper"))
     blobs = torch.nn.functional.interpolate(
         torch.rand(min(BATCH, args.tiles), 3, 40, 40), 224, mode="bilinear"
     )

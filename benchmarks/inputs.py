@@ -42,9 +42,16 @@ class Bench:
         shutil.rmtree(self.work / name, ignore_errors=True)
         return self.work / name
 
-    def plan(self, slides: Path) -> Plan:
+    def plan(self, slides: Path, model: str = "default") -> Plan:
         planner = Planner(
-            load_settings({"slides": str(slides), "results": str(self.fresh()), "device": "cpu"})
+            load_settings(
+                {
+                    "slides": str(slides),
+                    "results": str(self.fresh()),
+                    "device": "cpu",
+                    "model": model,
+                }
+            )
         )
         planner.request_all()
         return planner.save()

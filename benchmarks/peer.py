@@ -1,4 +1,4 @@
-"""One peer on a folder of slides, with pachi's default model. speed.py runs it in a fresh process.
+"""One peer on a folder of slides, with pachi's `paper` model. speed.py runs it in a fresh process.
 
 Its last line is the number of tiles and the seconds that they took, without imports or set-up.
 """
@@ -18,15 +18,15 @@ class Whole(torch.nn.Module):
     """pachi's backbones and heads, from images in [0, 1] to the categories' logits."""
 
     def __init__(self) -> None:
-        from pachi.models.description import DEFAULT_MODEL, read_description
+        from pachi.models.description import model_folder, read_description
         from pachi.models.heads import load_heads
         from pachi.models.network import Backbone, Backbones
         from pachi.models.weights import find_weights
 
         super().__init__()
-        names = read_description(DEFAULT_MODEL).backbones
+        names = read_description(model_folder("paper")).backbones
         self.backbones = Backbones(Backbone(name, find_weights(name)) for name in names)
-        self.heads = load_heads(DEFAULT_MODEL)
+        self.heads = load_heads(model_folder("paper"))
         self.eval()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,9 @@
-"""Sensitivity and specificity of the slide call, on slides assembled from BACH's test images.
+"""What becomes of slides assembled from BACH's test images.
 
     python benchmarks/slide_calls.py --bach DIR --work DIR
 
-Half of the slides have a block of carcinoma on a quarter of their tissue, in situ or invasive in
-turn. All other fields are normal or benign, at random. A slide without a call is a miss.
+Small slides have 8 fields, and large ones 36. Half of each have carcinoma, in situ or invasive in
+turn: 2 fields of the 8, and 1 of the 36. All other fields are normal or benign, at random.
 """
 
 import argparse
@@ -12,11 +12,14 @@ from pathlib import Path
 
 import numpy as np
 from common import mosaic, read_cohort, row, snakemake
+from sklearn.metrics import roc_auc_score
 
 from pachi.datasets.bach import read_bach
 from pachi.slides.pyramid import write_pyramid
 
-ROWS, COLUMNS, CARCINOMAS = 2, 4, ("in_situ", "invasive")
+CARCINOMAS, MPP = ("in_situ", "invasive"), 0.84
+# Slides, rows, columns, and fields of carcinoma.
+SIZES = {"small": (40, 2, 4, 2), "large": (20, 6, 6, 1)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -24,28 +27,31 @@ if __name__ == "__main__":
     )
     parser.add_argument("--bach", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--slides", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--model", default="default")
     args = parser.parse_args()
-    test, rng = [patch for patch in read_bach(args.bach) if patch.test], np.random.default_rng(0)
-    for number in range(args.slides):
-        kind = "none" if number % 2 else CARCINOMAS[number // 2 % 2]
-        clear = rng.permutation([patch for patch in test if patch.label not in CARCINOMAS])
-        fields = list(clear[: ROWS * COLUMNS])
-        if kind != "none":
-            lesion = rng.permutation([patch for patch in test if patch.label == kind])
-            fields[rng.integers(COLUMNS) :: COLUMNS] = lesion[:ROWS]
-        if not (path := args.work / "assembled" / f"{kind}-{number}.svs").exists():
-            write_pyramid(path, mosaic(fields, COLUMNS), 0.5)
-    snakemake(args.work, slides="assembled", results="calls")
-    calls = Counter(
-        (slide["slide"].partition("-")[0], slide["category"] or slide["status"])
-        for slide in read_cohort(args.work / "calls")
-    )
-    answers = ("normal", "benign", *CARCINOMAS, "no_call")
-    row("Carcinoma", *answers)
-    for kind in ("none", *CARCINOMAS):
-        row(kind, *(calls[kind, answer] for answer in answers))
-    found = sum(calls[kind, answer] for kind in CARCINOMAS for answer in CARCINOMAS)
-    cleared = calls["none", "normal"] + calls["none", "benign"]
-    without = args.slides // 2
-    print(f"Sensitivity {found / (args.slides - without):.2f}, specificity {cleared / without:.2f}")
+    test = [patch for patch in read_bach(args.bach) if patch.test]
+    rng, folder = np.random.default_rng(args.seed), f"assembled-{args.seed}"
+    for size, (slides, rows, columns, lesions) in SIZES.items():
+        for number in range(slides):
+            kind = "none" if number % 2 else CARCINOMAS[number // 2 % 2]
+            clear = rng.permutation([patch for patch in test if patch.label not in CARCINOMAS])
+            fields = list(clear[: rows * columns])
+            if kind != "none":
+                lesion = rng.permutation([patch for patch in test if patch.label == kind])
+                first = rng.integers((rows - lesions + 1) * columns)
+                fields[first : first + lesions * columns : columns] = lesion[:lesions]
+            if not (path := args.work / folder / f"{size}-{kind}-{number}.svs").exists():
+                write_pyramid(path, mosaic(fields, columns, MPP), MPP)
+    snakemake(args.work, slides=folder, results="calls", model=args.model)
+    cohort = read_cohort(args.work / "calls")
+    calls = Counter((*s["slide"].split("-")[:2], s["category"] or s["status"]) for s in cohort)
+    answers = ("normal", "benign", "no_call", *CARCINOMAS)
+    row("Slide", "Carcinoma", *answers)
+    for size in SIZES:
+        for kind in ("none", *CARCINOMAS):
+            row(size, kind, *(calls[size, kind, answer] for answer in answers))
+    for size in SIZES:
+        own = [slide for slide in cohort if slide["slide"].startswith(size)]
+        scored = ["-none-" not in s["slide"] for s in own], [float(s["tumour_score"]) for s in own]
+        print(f"The AUC of tumour_score on {size} slides is {roc_auc_score(*scored):.2f}.")

@@ -13,13 +13,16 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a job. The peers' PyTorch does
 
 from beside_peers import peers_large, peers_small, reading
 from inputs import Bench
-from stages import dry_runs, interfaces, large_slides, many_slides
+from stages import dry_runs, interfaces, large_slides, many_slides, viewer
 
 from pachi.datasets.bach import read_bach
 
 PARTS = {
     part.__name__: part
-    for part in (peers_large, peers_small, reading, large_slides, many_slides, dry_runs, interfaces)
+    for part in (
+        *(peers_large, peers_small, reading),
+        *(large_slides, viewer, many_slides, dry_runs, interfaces),
+    )
 }
 
 if __name__ == "__main__":

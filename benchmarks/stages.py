@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import numpy as np
 from common import CORES, ROOT, count_tiles, row, seconds_of, snakemake, timed
 from inputs import Bench
@@ -89,6 +91,29 @@ def large_slides(bench: Bench) -> None:
     )
 
 
+def viewer(bench: Bench) -> None:
+    """Pictures at random places, through the server, from a slide that is in the page cache."""
+    row("100,000 x 80,000", "Median ms", "95th percentile", "Slowest")
+    plan = bench.plan(bench.giant("giant", 100_000, 80_000, True, 0.85))
+    timed([*JOB, "tile", "--run", plan.run.folder, "--batch", 0, "--threads", CORES], bench.work)
+    classify_stores(plan.run, plan.jobs, plan.tile_folder(0), _NoOp(plan.run.model), CORES)
+    command = [sys.executable, "-m", "pachi", "view", plan.run.settings.results]
+    rng = np.random.default_rng(0)
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+        httpx.Client(trust_env=False, timeout=60) as client,
+    ):
+        address = f"{server.stdout.readline().split()[1].removesuffix('index.html')}view/giant"
+        seconds = seconds_of(lambda: client.get(f"{address}.html").raise_for_status())
+        row("Its page", f"{1000 * seconds:.0f}", "", "")
+        for halvings in range(8):
+            places = rng.uniform(0.2, 0.8, (40, 2)) * (100_000, 80_000) // (256 << halvings)
+            urls = [f"{address}/{halvings}/{x:.0f}/{y:.0f}.jpg" for x, y in places]
+            times = [1000 * seconds_of(lambda u=u: client.get(u).raise_for_status()) for u in urls]
+            row(f"At 1/{2**halvings}", *(f"{ms:.0f}" for ms in np.percentile(times, [50, 95, 100])))
+        server.kill()
+
+
 def many_slides(bench: Bench) -> None:
     row("What", "Seconds", "Figure")
     slides, config = bench.tiny_slides(200), {"results": bench.fresh(), "tile_budget_gb": 0.1}
@@ -160,7 +185,9 @@ def interfaces(bench: Bench) -> None:
     command = timed([sys.executable, "-m", "pachi", "run", "--results", bench.fresh()], bench.work)
     row("The demo through `pachi run`", f"{command.seconds:.1f}", "")
     model = pachi.load_model(device="cpu")
-    tiles = np.concatenate([cut_tiles(at_scale(field, 1.3)) for field in bench.fields[:16]])
+    tiles = np.concatenate(
+        [cut_tiles(at_scale(field, model.description.mpp)) for field in bench.fields[:16]]
+    )
     for what, count in (("first call", 1), ("later", 1), ("later", len(tiles))):
         seconds = seconds_of(lambda count=count: model.predict(tiles[:count]))
         row(
@@ -176,7 +203,7 @@ def interfaces(bench: Bench) -> None:
         row(
             f"`patches=`, {count} BACH fields",
             f"{seconds:.1f}",
-            f"{6 * count / seconds:.1f} tiles/s",
+            f"{9 * count / seconds:.1f} tiles/s",
         )
     config = {"patches": sheet, "results": bench.fresh(), "copies": 1}
     for what, seed in (("", 0), (", again with another seed", 1)):

@@ -6,7 +6,7 @@ slides:
 results: results
 # The pixel size in µm, only for slides or patches that lack one.
 mpp:
-# A folder that `train` made. Empty is the model that comes with pachi.
+# default, paper, or a folder that `train` made. Empty is the default.
 model:
 # auto, cpu or cuda.
 device: auto

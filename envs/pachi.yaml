@@ -13,6 +13,7 @@ dependencies:
       - dask==2026.7.0
       - defusedxml==0.7.1
       - filelock==3.28.0
+      - flask==3.1.2
       - google-crc32c==1.9.1
       - h5py==3.16.0
       - httpx==0.29.0
@@ -45,4 +46,6 @@ dependencies:
       - torch==2.12.1
       - torchvision==0.27.1
       - tqdm==4.68.4
+      - waitress==3.1.0
+      - xstatic-leaflet==1.9.3.0
       - zarr==3.1.6

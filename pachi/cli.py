@@ -68,6 +68,20 @@ def _check(args: argparse.Namespace) -> int:
     return 0 if sound else 1
 
 
+def _view(args: argparse.Namespace) -> int:
+    from pachi.pipeline.view import serve
+
+    serve(Layout(Path(args.folder).absolute()), args.port)
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from pachi.evaluation.comparison import compare
+
+    print(compare(Path(args.first), Path(args.second)))
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pachi", description=pachi.__doc__)
     parser.add_argument("--version", action="version", version=f"pachi {pachi.__version__}")
@@ -101,6 +115,12 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("folder", nargs="?", help="the results folder (default: results)")
     status.add_argument("--results", default="results", metavar="DIR", help="the same")
     status.add_argument("--all", action="store_true", help="list every slide that is not ok")
+    view = command("view", "Zoom into the slides in a browser, and confirm or correct the calls.")
+    view.add_argument("folder", nargs="?", default="results", help="the results folder")
+    view.add_argument("--port", type=int, default=0, help="on loopback (default: any free one)")
+    compared = command("compare", "Compare two results folders on the slides that they share.")
+    compared.add_argument("first", metavar="A", help="a results folder")
+    compared.add_argument("second", metavar="B", help="another")
     return parser
 
 
@@ -113,7 +133,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if args.command == "run":
             return _run(args, passed_on)
-        return _status(args) if args.command == "status" else _check(args)
+        others = {"status": _status, "check": _check, "view": _view, "compare": _compare}
+        return others[args.command](args)
     except PachiError as error:
         print(f"pachi: {error}", file=sys.stderr)
         return 1

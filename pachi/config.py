@@ -49,6 +49,7 @@ class Settings:
     sources: list[dict[str, Any]]
     data: str | None
     labels: list[str]
+    columns: list[str]
     name: str
     severity: list[str]
     recipe: str | None

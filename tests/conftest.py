@@ -59,7 +59,7 @@ def tiny(training, datasets):
     """Settings that name a model with both heads, trained on the synthetic tissue."""
     from pachi.training.train import train
 
-    folder = train(options_of(**training, **datasets, name="tiny"))
+    folder = train(options_of(**training | {"copies": 4}, **datasets, name="tiny"))
     return {"model": folder, "weights": training["weights"], "device": "cpu"}
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import synthetic
 import tifffile
+import zarr
 from PIL import Image, ImageDraw, ImageFilter
-from support import HAS_TIATOOLBOX, cohort, read_csv, snakemake
+from support import HAS_TIATOOLBOX, cohort, read_csv, run, snakemake
 from synthetic import GLASS, MPP, TILE, at_mpp, section, spoil_tiles
 
 from pachi.slides.pyramid import write_pyramid
@@ -264,3 +265,16 @@ def test_only_fitting_subtypes_are_voted_on_and_separable_ones_are_named(results
     for task in ("category", "subtype"):
         assert sum(float(r["probability"]) for r in report if r["task"] == task) == pytest.approx(1)
     assert float(next(r for r in report if r["class"] == "adenosis")["probability"]) == 0
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_a_half_copied_ome_zarr_is_not_cleared(job, levels):
+    pixels = synthetic.section(*["nbnb"] * 3, *["XXXX"] * 3)
+    path = synthetic.write_ome_zarr(job["slides"] / "a.zarr", pixels, synthetic.MPP)
+    for chunk in [*path.glob("0/0.*.0.[23].*"), *path.glob("1/0.*")]:
+        chunk.unlink()
+    group = zarr.open_group(path)
+    (pyramid,) = group.attrs["multiscales"]
+    group.attrs["multiscales"] = [pyramid | {"datasets": pyramid["datasets"][:levels]}]
+    row = run(**job)["a"]
+    assert (row["status"], "unreadable" in row["reason"]) == ("failed", True)

@@ -13,7 +13,7 @@ import pachi
 from pachi.datasets.bach import read_bach
 from pachi.datasets.images import at_scale, cut_tiles
 from pachi.errors import InputError
-from pachi.models.description import DEFAULT_MODEL
+from pachi.models.description import DEFAULT_MODEL, SHIPPED_MODELS
 from pachi.models.engines import conversion
 from pachi.models.engines.base import join
 from pachi.models.engines.pytorch import TorchEngine, fold_batch_norm
@@ -22,25 +22,29 @@ from pachi.models.network import Backbone
 TILES = np.stack([synthetic.tissue(kind) for kind in synthetic.KINDS])
 
 
-def test_the_cpu_engine_is_within_a_thousandth_of_pytorch_on_real_tiles():
+@pytest.mark.parametrize("model", SHIPPED_MODELS)
+def test_the_cpu_engine_is_within_a_thousandth_of_pytorch_on_real_tiles(model):
     tiles = cut_tiles(synthetic.at_mpp(synthetic.real_picture(), 1.0, 0.5))
-    fast, reference = (
-        pachi.load_model(device="cpu", engine=e).predict(tiles) for e in ("auto", "torch")
-    )
+    fast, reference = (pachi.load_model(model, "cpu", e).predict(tiles) for e in ("auto", "torch"))
     assert (fast - reference).abs().max().max() < 1e-3
     assert fast.shape == (4, 12)
     np.testing.assert_allclose(
         [fast.iloc[:, :4].sum(axis=1), fast.iloc[:, 4:].sum(axis=1)], 1, atol=1e-5
     )
-    assert sum(path.stat().st_size for path in DEFAULT_MODEL.iterdir()) < 25e6
+
+
+def test_the_shipped_weights_stay_under_70_mb():
+    assert sum(path.stat().st_size for path in DEFAULT_MODEL.parent.rglob("*.safetensors")) < 70e6
 
 
 @needs_data
-def test_the_default_model_finds_no_carcinoma_where_benign_tissue_meets_glass():
+@pytest.mark.parametrize("tissue_rows", [130, 38])
+def test_the_default_model_finds_no_carcinoma_where_benign_tissue_meets_glass(tissue_rows):
     model = pachi.load_model(device="cpu")
     fields = [p for p in read_bach(DATA / "bach") if p.label == "benign" and not p.test][::5]
-    tiles = np.stack([model.normalise(cut_tiles(at_scale(field, 1.3)))[1] for field in fields])
-    tiles[:, 130:] = 250
+    mpp = model.description.mpp
+    tiles = np.stack([model.normalise(cut_tiles(at_scale(field, mpp)))[1] for field in fields])
+    tiles[:, tissue_rows:] = 250
     mean = model.predict(tiles).mean()
     assert mean["prob_in_situ"] + mean["prob_invasive"] < 0.3
 

@@ -3,6 +3,7 @@
 import json
 
 import h5py
+import jsonschema
 import numpy as np
 import pytest
 import shapely
@@ -65,6 +66,34 @@ def test_geojson_is_in_qupaths_frame_as_regions_and_tiles(results):
     )
 
 
+def test_every_feature_has_only_what_qupath_reads_in_the_types_that_it_needs(results):
+    """As QuPath 0.4 and later parse an object, in their QuPathTypeAdapters."""
+    colour = {
+        "type": "array",
+        "items": {"type": "integer", "maximum": 255},
+        "minItems": 3,
+        "maxItems": 3,
+    }
+    properties = {
+        "objectType": {"enum": ["annotation", "tile"]},
+        "name": {"type": "string"},
+        "classification": {
+            "properties": {"name": {"type": "string"}, "color": colour},
+            "required": ["name"],
+        },
+        "measurements": {"type": "object", "additionalProperties": {"type": "number"}},
+    }
+    schema = {"properties": properties, "required": ["objectType"], "additionalProperties": False}
+    collection = json.loads(
+        (results / "qupath/007.geojson").read_text(), parse_constant=pytest.fail
+    )
+    assert collection["type"] == "FeatureCollection"
+    for feature in collection["features"]:
+        jsonschema.validate(feature["properties"], schema)
+        assert (feature["type"], feature["geometry"]["type"]) == ("Feature", "Polygon")
+        assert shapely.geometry.shape(feature["geometry"]).is_valid
+
+
 def test_the_focus_is_listed_measured_and_outlined(results):
     (focus,), (slide,) = read_csv(results / "foci.csv"), read_csv(results / "cohort.csv")
     assert list(focus) == [
@@ -119,6 +148,7 @@ def test_results_open_as_pandas_and_dask_with_their_provenance(results):
         ["007", 15, "invasive"]
     ]
     assert opened.patients["slides"].sum() == 1
+    assert opened.foci["score"].tolist() == opened.cohort["tumour_score"].tolist()
     slide = opened.slide("007")
     np.testing.assert_allclose(
         slide.arrays["probabilities"].compute(), slide.tiles.filter(like="prob_")

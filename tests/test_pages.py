@@ -1,33 +1,29 @@
 """The pages, driven in a real browser from disk."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browser import browser_page, needs_chromium
+from playwright.sync_api import expect
 from support import read_csv, run
 from synthetic import write_slide
 
 NASTY = "<script>alert(1)</script>"
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("pages")
-    write_slide(folder / "x.svs", "nnnXX", "nnnXX")
+    write_slide(folder / "Jane-Roe.svs", "nnnXX", "nnnXX", "snnnn")
     write_slide(folder / "n.svs")
     write_slide(folder / "speck.svs", "X")
-    (folder / "bad.svs").write_text("not a slide")
+    (folder / "John-Doe.svs").write_text("not a slide")
     rows = [
-        f"x.svs,{NASTY},Ductal carcinoma",
-        "n.svs,s10,normal",
-        "n.svs,s9,invasive",
-        "speck.svs,speck,invasive",
-        "bad.svs,bad,?",
+        f"Jane-Roe.svs,{NASTY},Ductal carcinoma,P2,north",
+        "n.svs,s10,normal,P20,south",
+        "n.svs,s9,invasive,P2,south",
+        "speck.svs,speck,invasive,NA,south",
+        "John-Doe.svs,bad,?,NA,south",
     ]
-    (folder / "sheet.csv").write_text("\n".join(["path,slide,label", *rows]))
+    (folder / "sheet.csv").write_text("\n".join(["path,slide,label,patient,site", *rows]))
     run(**tiny, slides=folder / "sheet.csv", results=folder / "results")
     return folder / "results"
 
@@ -44,42 +40,87 @@ def test_labels_give_a_confusion_matrix_in_which_no_call_is_a_miss(results):
     assert metrics["balanced_accuracy"] == pytest.approx((1 + 1 / 3) / 2)
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
-def test_sorting_filtering_and_opening_a_slide(results):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        trouble, requests = [], []
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: trouble.append(dialog.message))
-        page.on("request", lambda request: requests.append(request.url))
+def test_no_page_holds_a_file_name_or_a_guess_at_a_subtype(results):
+    pages = [*(results / "pages").iterdir(), results / "index.html", results / "cohort.js"]
+    text = "".join(path.read_text() for path in pages)
+    assert "Jane-Roe" not in text
+    assert "John-Doe" not in text
+    assert "likeliest" not in text
+
+
+def test_slides_without_a_patient_are_not_merged_and_can_be_traced(results):
+    rows = [(row["patient"], row["deciding_slide"]) for row in read_csv(results / "patients.csv")]
+    assert rows == [("P2", NASTY), ("P20", "s10"), ("", "speck"), ("", "bad")]
+
+
+@needs_chromium
+def test_sorting_filtering_and_searching_outlast_back_and_reload(results):
+    with browser_page("file:") as page:
         page.goto((results / "index.html").as_uri())
         names = page.locator("#slides tbody td:first-child")
+        expect(names.first).to_have_text(NASTY)  # The highest score.
+        counts = "1 found, 1 sent for review, 1 missed. Of 1 without: 1 cleared"
+        expect(page.locator("#headline")).to_contain_text(counts)
 
         page.get_by_role("button", name="slide").click()
         expect(names).to_have_text([NASTY, "bad", "s9", "s10", "speck"])
-        for _ in range(2):
-            page.get_by_role("button", name="tiles").click()
-        expect(names.first).to_have_text(NASTY)
+        for search, found in (("p2", [NASTY, "s9"]), ("NORTH", [NASTY]), ("DUCT", [NASTY])):
+            page.get_by_label("Filter by any text").fill(search)
+            expect(names).to_have_text(found)
+        page.get_by_label("Filter by any text").fill("")
+        page.get_by_role("button", name="disagrees 1").click()
+        expect(names).to_have_text(["s9"])
         page.get_by_role("button", name="failed 1").click()
-        expect(names).to_have_text(["bad"])
         names.get_by_role("link").click()
         expect(page.locator("main")).to_contain_text("is not a slide in any known format")
-        page.get_by_role("link", name="All slides").click()
-        page.get_by_label("Filter by any text").fill("DUCTAL")
-        expect(names).to_have_text([NASTY])
+        page.go_back()
+        expect(names).to_have_text(["bad"])
+        page.reload()
+        expect(names).to_have_text(["bad"])
 
-        names.get_by_role("link").click()
+        page.get_by_label("Rows").select_option("patients")
+        expect(names).to_have_text(["P2", "P20"])
+
+
+@needs_chromium
+def test_a_slides_page_shows_its_patient_its_foci_and_its_neighbours(results):
+    with browser_page("file:") as page:
+        page.goto((results / "index.html").as_uri() + "#search=P2&sort=slide&way=ascending")
+        page.get_by_role("link", name=NASTY).click()
         expect(page.locator("h1")).to_have_text(NASTY)
         expect(page.locator(".call")).to_have_text("invasive")
+        expect(page.locator("#about")).to_have_text(
+            "Patient P2: invasive over 2 slide(s). Label: Ductal carcinoma."
+        )
         expect(page.locator("main")).to_contain_text("For research, not diagnosis")
         page.get_by_label("Heatmap opacity").fill("0.2")
         expect(page.locator("#classes")).to_have_css("opacity", "0.2")
         page.get_by_label("Excluded areas", exact=True).first.uncheck()
         expect(page.locator("#excluded")).to_be_hidden()
         assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
-    assert trouble == []
-    pages = "".join(path.read_text() for path in (results / "pages").iterdir())
-    assert "x.svs" not in pages  # File names often hold patients' names.
-    assert "likeliest" not in pages
-    assert all(url.startswith(("file:", "data:")) for url in requests)
+
+        page.get_by_label("Show focus 2").click()
+        expect(page.locator("#focus-2")).to_be_focused()
+        expect(page.locator("#focus-2")).not_to_contain_text("overview")
+        page.get_by_alt_text("Focus 2").click()
+        assert page.locator("dialog img").bounding_box()["width"] > 600
+        page.keyboard.press("Escape")
+        files = page.locator("a[download]").evaluate_all("(links) => links.map((a) => a.download)")
+        assert len(set(files)) == len(files) == 4
+
+        page.get_by_role("link", name="Next").click()
+        expect(page.locator("h1")).to_have_text("s9")
+        expect(page.get_by_role("link", name="Next")).to_be_hidden()
+        page.get_by_role("link", name="All slides").click()
+        expect(page.get_by_label("Filter by any text")).to_have_value("P2")
+
+
+@needs_chromium
+@pytest.mark.parametrize("width", [768, 1280])
+def test_the_reason_is_on_the_screen_and_rows_are_low(results, width):
+    with browser_page("file:", width=width) as page:
+        page.goto((results / "index.html").as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for row in page.locator("#slides tbody tr").all():
+            assert row.bounding_box()["height"] < 130
+        expect(page.locator("td.reason", has_text="Too little tissue")).to_be_visible()

@@ -48,7 +48,7 @@ def read(folder, text):
 )
 def test_a_sheet_reads_the_same_however_it_was_saved(folder, text):
     (slide,) = read(folder, text)
-    assert (slide.name, slide.patient, slide.mpp, slide.extra) == ("007", "NA", 0.25, {})
+    assert (slide.name, slide.patient, slide.mpp, slide.extra) == ("007", "", 0.25, {})
 
 
 def test_a_workbook_reads_as_its_author_sees_it(folder):

@@ -5,9 +5,12 @@ What is in data/ was written once, in the format that it is named for. Never wri
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+import pachi
+from pachi.models.description import read_description
 from pachi.models.heads import load_heads
 from pachi.reports.summary import summarise
 from pachi.store.predictions import Predictions
@@ -44,3 +47,18 @@ def test_a_store_and_the_model_description_in_it_of_format_1_open_whole():
 def test_a_model_of_format_1_gives_the_probabilities_that_it_gave():
     probabilities, _, _ = load_heads(MODEL)(torch.linspace(0, 1, 196).view(1, 4, 7, 7))
     assert probabilities[0].tolist() == pytest.approx([0.0124, 0.0114, 0.0915, 0.8847], abs=1e-4)
+
+
+def test_a_model_of_format_1_gets_a_threshold_for_foci():
+    rule = read_description(MODEL).call
+    assert (rule.focus_confidence, rule.confidence, rule.min_fraction) == (0.5, [0.65, 0.65], 0.08)
+
+
+def test_a_finetuned_model_of_format_2_gives_the_probabilities_that_it_gave():
+    folder = STORE.with_name("format-2-model")  # Random weights, with a backbone of its own.
+    tile = (np.arange(224 * 224 * 3) % 251).astype("u1").reshape(1, 224, 224, 3)
+    probabilities = pachi.load_model(folder, "cpu", "torch").predict(tile)
+    assert probabilities.iloc[0].tolist() == pytest.approx(
+        [0.1557, 0.0881, 0.285, 0.4712], abs=2e-4
+    )
+    assert load_heads(folder).anchors.shape == (2, 64, 4, 4)

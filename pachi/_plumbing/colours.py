@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#F0E442", "#000000")
 FOCUS_COLOUR = "#000000"
-_BETWEEN = ("#0072B2", "#F0E442", "#009E73", "#E69F00", "#CC79A7")
+_BETWEEN = ("#009E73", "#F0E442", "#0072B2", "#E69F00", "#CC79A7")
 
 
 def class_colours(classes: Sequence[str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,20 @@ def _as_cell(value: Any) -> str:
     return f"'{text}" if runs and not _IS_NUMBER.fullmatch(text) else text
 
 
+def as_typed(cell: str) -> str:
+    """A cell that we wrote, without the mark that keeps a spreadsheet from running it."""
+    return re.sub(r"^'(?=\s*[=+\-@])", "", cell)
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
+    return text.getvalue()
+
+
 def write_csv(
     path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] | None = None
 ) -> None:
     """Write rows under ``columns``, by default every key in the order first seen."""
     columns = columns or list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_as_cell, columns))
-    writer.writerows([_as_cell(row.get(name)) for name in columns] for row in rows)
-    write_text(path, text.getvalue())
+    write_text(path, csv_text([columns, *([row.get(name) for name in columns] for row in rows)]))

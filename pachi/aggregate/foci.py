@@ -12,6 +12,7 @@ from pachi._plumbing.pixels import Array
 from pachi.models.description import CallRule
 
 SCORED_TILES = 4
+SHOWN_FOCI = 12  # Stores keep a tile of this many, and pages number them.
 TUMOUR_COLUMNS = ("tumour_score", "tumour_mm2", "tumour_fraction", "foci", "largest_focus_mm")
 
 

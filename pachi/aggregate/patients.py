@@ -46,7 +46,12 @@ def _call(slides: list[Row], classes: list[str], tumour: list[str]) -> Row:
         return {"status": "no_call", "reason": reason, "deciding_slide": suspicious[0]["slide"]}
     reason = f"No call on {_names(unjudged)}." if unjudged else ""
     if not called:
-        return {"status": "no_call", "reason": reason or f"No tissue on {_names(slides)}."}
+        reason = reason or f"No tissue on {_names(slides)}."
+        return {
+            "status": "no_call",
+            "reason": reason,
+            "deciding_slide": (unjudged or slides)[0]["slide"],
+        }
     worst = max(
         called, key=lambda s: (classes.index(s["category"]), s[f"area_{s['category']}_mm2"])
     )

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -159,8 +159,8 @@ def _slides_in(root: Path, subfolders: bool = True) -> Iterator[Slide]:
         yield from slides
 
 
-def _sheet_slides(sheet: Path, problems: list[str]) -> Iterator[Slide]:
-    for row in read_sheet(sheet, problems):
+def _sheet_slides(sheet: Path, problems: list[str], columns: Sequence[str]) -> Iterator[Slide]:
+    for row in read_sheet(sheet, problems, columns):
         path, roi, mpp = row.file("path", problems), row.file("roi", problems), row.mpp(problems)
         if not path:
             continue
@@ -186,14 +186,14 @@ def _sheet_slides(sheet: Path, problems: list[str]) -> Iterator[Slide]:
         )
 
 
-def find_slides(source: Path) -> list[Slide]:
+def find_slides(source: Path, columns: Sequence[str] = ()) -> list[Slide]:
     """Raises InputError, listing every problem, before any work is done."""
     problems: list[str] = []
     is_sheet = source.suffix.lower() in SHEET_SUFFIXES and not source.is_dir()
     if source.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise InputError(f"{source} is in a format that is not read. Save it as xlsx or CSV.")
     slides: dict[str, Slide] = {}
-    for slide in _sheet_slides(source, problems) if is_sheet else _slides_in(source):
+    for slide in _sheet_slides(source, problems, columns) if is_sheet else _slides_in(source):
         if (first := slides.setdefault(slide.id, slide)) is not slide:
             problems.append(
                 f"two slides are named {slide.name!r}: {first.path} and {slide.path}. Rename one, "

@@ -1,7 +1,7 @@
 """Patch datasets that users bring: a folder of class folders, or a sheet."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,10 @@ def _patch(path: Path, label: str, mpp: float | None) -> Patch:
     return Patch(path, label, mpp=mpp)
 
 
-def _sheet_patches(sheet: Path, mpp: float | None) -> list[Patch]:
+def _sheet_patches(sheet: Path, mpp: float | None, columns: Sequence[str]) -> list[Patch]:
     problems: list[str] = []
     patches = []
-    for row in read_sheet(sheet, problems):
+    for row in read_sheet(sheet, problems, columns):
         path, own_mpp = row.file("path", problems), row.mpp(problems)
         if path:
             known = _patch(path, "", mpp)
@@ -49,10 +49,12 @@ def site_and_subtype(cells: Mapping[str, str]) -> dict[str, Any]:
     return {"site": by_key.get("site", ""), "subtype": subtype}
 
 
-def read_patches(source: Path, mpp: float | None = None) -> list[Patch]:
+def read_patches(
+    source: Path, mpp: float | None = None, columns: Sequence[str] = ()
+) -> list[Patch]:
     """A sheet's patches, or a folder's, each labelled by the folder that holds it."""
     if source.suffix.lower() in SHEET_SUFFIXES and not source.is_dir():
-        patches = _sheet_patches(source, mpp)
+        patches = _sheet_patches(source, mpp, columns)
     else:
         root = source.absolute()
         patches = [

@@ -16,6 +16,7 @@ from typing import Any
 
 from pachi._plumbing.csv_files import NUMBER
 from pachi._plumbing.sizes import PLAUSIBLE_MPP
+from pachi.datasets.columns import stand_in_columns
 from pachi.errors import InputError
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
@@ -26,7 +27,7 @@ MAX_SHEET_COLUMNS = 1_000
 HEADER_WITHIN_ROWS = 50
 
 _MPP = re.compile(rf"({NUMBER})\s*(?:[uμ]m(?:/p(?:x|ixel))?)?", re.IGNORECASE)
-_NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Row:
                     return path.absolute()
             except (OSError, RuntimeError, ValueError):
                 continue
-        if text and (column == "path" or text.casefold() not in _NOT_GIVEN):
+        if text and (column == "path" or text.casefold() not in NOT_GIVEN):
             problems.append(self.problem(f"{column} {text!r} does not exist, seen from the sheet."))
         elif column == "path":
             problems.append(self.problem("path is empty."))
@@ -66,7 +67,7 @@ class Row:
 
     def mpp(self, problems: list[str]) -> float | None:
         text = unicodedata.normalize("NFKC", self["mpp"])
-        if text.casefold() in _NOT_GIVEN:
+        if text.casefold() in NOT_GIVEN:
             return None
         match = _MPP.fullmatch(text)
         value = float(match[1].replace(",", ".")) if match else 0
@@ -165,8 +166,11 @@ def _text_rows(path: Path) -> list[list[str]]:
     return table
 
 
-def read_sheet(path: Path, problems: list[str]) -> list[Row]:
-    """The rows of a CSV, TSV or xlsx file with a ``path`` column. Faults join ``problems``."""
+def read_sheet(path: Path, problems: list[str], named: Sequence[str] = ()) -> list[Row]:
+    """The rows of a CSV, TSV or xlsx file with a ``path`` column. Faults join ``problems``.
+
+    ``named`` is the `columns` setting.
+    """
     try:
         if path.stat().st_size > MAX_SHEET_BYTES:
             raise ValueError(f"it is larger than {MAX_SHEET_BYTES >> 20} MB")
@@ -193,11 +197,15 @@ def read_sheet(path: Path, problems: list[str]) -> list[Row]:
         for name, count in Counter(header).items()
         if name and count > 1
     ]
+    stand_ins = stand_in_columns(header, named, problems)
     rows = []
     for number, cells in enumerate(table[start + 1 :], start + 2):
         cells = [cell.strip() for cell in cells]
         row = Row(path, number, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False)))
         row.cells.pop("", None)
+        row.cells.update({role: row[column] for role, column in stand_ins.items()})
+        if row["patient"].casefold() in (*NOT_GIVEN, "?", "unknown"):  # Or strangers would merge.
+            row.cells["patient"] = ""
         if any(cells[len(header) :]):
             problems.append(row.problem("it has more cells than the header. Quote any separator."))
         elif any(cells) and cells != [cell.strip() for cell in table[start]]:

@@ -1,5 +1,7 @@
 """Classification metrics, with intervals from resampling patients."""
 
+from collections.abc import Callable
+
 import numpy as np
 import sklearn.metrics
 
@@ -24,8 +26,8 @@ def confusion_matrix(
     )
 
 
-def _auc(positive: Array, score: Array, weights: Array) -> float:
-    if not weights[~positive].any():
+def auc(positive: Array, score: Array, weights: Array) -> float:
+    if not (weights[~positive].any() and weights[positive].any()):
         return np.nan
     false, found, _ = sklearn.metrics.roc_curve(
         positive, score, sample_weight=weights, drop_intermediate=False
@@ -66,28 +68,33 @@ def scores(
         "accuracy_one_vs_rest": float((right + rightly_not).mean() / total),
         "balanced_accuracy": float((right / actual).mean()),
         **{name: float(values.mean()) for name, values in per_class.items()},
-        "auc": float(np.mean([_auc(truth == n, probabilities[:, n], weights) for n in present])),
+        "auc": float(np.mean([auc(truth == n, probabilities[:, n], weights) for n in present])),
         "calibration_error": float(np.abs(gaps).sum() / total),
     }
 
 
-@sklearn.config_context(assume_finite=True, skip_parameter_validation=True)
+@sklearn.config_context(assume_finite=True, skip_parameter_validation=True)  # type: ignore[untyped-decorator]
+def resampled(
+    measure: Callable[[Array], dict[str, float]], groups: Array
+) -> dict[str, tuple[float, float, float]]:
+    """Each figure with its 95% interval, from drawing whole groups with replacement.
+
+    ``measure`` gives the figures for a weight of each item.
+    """
+    names, member_of = np.unique(groups, return_inverse=True)
+    rng, draws = np.random.default_rng(0), []
+    for _ in range(RESAMPLES if len(names) > 1 else 0):
+        weights = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
+        draws.append(measure(weights[member_of].astype(float)))
+    result = {}
+    for name, value in measure(np.ones(len(groups))).items():
+        finite = [draw[name] for draw in draws if np.isfinite(draw[name])]
+        low, high = np.percentile(finite, [2.5, 97.5]) if finite else [np.nan] * 2
+        result[name] = value, float(low), float(high)
+    return result
+
+
 def with_intervals(
     truth: Array, probabilities: Array, groups: Array, predicted: Array | None = None
 ) -> dict[str, tuple[float, float, float]]:
-    """Each metric with its 95% interval, from drawing whole groups with replacement."""
-    names, member_of = np.unique(groups, return_inverse=True)
-    rng = np.random.default_rng(0)
-    values = scores(truth, probabilities, predicted)
-    draws = []
-    for _ in range(RESAMPLES):
-        weights = np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))
-        draws.append(scores(truth, probabilities, predicted, weights[member_of].astype(float)))
-    result = {}
-    for name, value in values.items():
-        finite = [draw[name] for draw in draws if np.isfinite(draw[name])]
-        low, high = (
-            np.percentile(finite, [2.5, 97.5]) if finite and len(names) > 1 else [np.nan] * 2
-        )
-        result[name] = value, float(low), float(high)
-    return result
+    return dict(resampled(lambda weights: scores(truth, probabilities, predicted, weights), groups))

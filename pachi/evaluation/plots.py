@@ -1,16 +1,28 @@
-"""A confusion matrix with ROC and precision-recall curves, in one picture."""
+"""Figures of performance, each as PNG and as SVG, with its values on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
-from sklearn.metrics import precision_recall_curve, roc_curve
+from sklearn.metrics import precision_recall_curve, roc_auc_score, roc_curve
 
 from pachi._plumbing.colours import PALETTE
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array
 from pachi.evaluation.metrics import confusion_matrix
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as partial:
+        figure.savefig(partial, format="png", dpi=80)
+    # Text stays text, and the same figures give the same file.
+    with (
+        atomic_write(path.with_suffix(".svg")) as partial,
+        rc_context({"svg.fonttype": "none", "svg.hashsalt": "pachi"}),
+    ):
+        figure.savefig(partial, format="svg", metadata={"Date": None})
 
 
 def draw_performance(
@@ -38,8 +50,9 @@ def draw_performance(
     matrix.set_yticks(range(len(names)), names)
     matrix.set(xlabel="Called", ylabel="True")
     for number in np.unique(truth) if len(set(truth)) > 1 else ():
-        style = {"color": PALETTE[number % len(PALETTE)], "label": names[number]}
         scored = truth == number, probabilities[:, number]
+        label = f"{names[number]}: AUC {roc_auc_score(*scored):.2f}"
+        style = {"color": PALETTE[number % len(PALETTE)], "label": label}
         roc.plot(*roc_curve(*scored)[:2], **style)
         recall.step(*precision_recall_curve(*scored)[1::-1], where="post", **style)
     roc.plot([0, 1], [0, 1], ":", color="grey", label="chance")
@@ -47,5 +60,28 @@ def draw_performance(
     recall.set(title="Precision and recall", xlabel="Recall", ylabel="Precision")
     recall.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     roc.legend(loc="lower right", fontsize="small")
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=80)
+    _save(figure, path)
+
+
+def draw_review_curve(path: Path, curve: Sequence[Mapping[str, float]], tumours: int) -> None:
+    figure = Figure((7, 4.4), layout="constrained")
+    axes = figure.subplots()
+    shares = [0, *(100 * point["share_reviewed"] for point in curve)]
+    axes.step(
+        shares,
+        [tumours, *(point["tumours_missed"] for point in curve)],
+        where="post",
+        color=PALETTE[0],
+    )
+    none_missed = next(point for point in curve if not point["tumours_missed"])
+    axes.plot(100 * none_missed["share_reviewed"], 0, "o", color=PALETTE[3], clip_on=False)
+    axes.set(
+        title=f"Reviewing the {none_missed['share_reviewed']:.0%} of slides that score "
+        f"{none_missed['tumour_score']:.2f} or more\nreaches all {tumours} with tumour",
+        xlabel="Slides reviewed, from the highest score down (%)",
+        ylabel="Slides with tumour missed",
+        xlim=(0, 100),
+        ylim=(-0.03 * tumours, 1.05 * tumours),
+    )
+    axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    _save(figure, path)

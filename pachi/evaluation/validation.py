@@ -1,7 +1,7 @@
-"""The cohort's calls against the sheet's labels."""
+"""The cohort's calls against its labels and reviews."""
 
-import logging
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,70 +9,104 @@ import numpy as np
 from PIL import Image
 
 from pachi._plumbing.csv_files import write_csv
-from pachi._plumbing.files import atomic_write, remove
-from pachi.datasets.labels import match_class
-from pachi.evaluation.metrics import confusion_matrix, with_intervals
-from pachi.evaluation.plots import draw_performance
-from pachi.models.description import CallRule
+from pachi._plumbing.files import atomic_write
+from pachi.evaluation.metrics import auc, confusion_matrix, resampled, with_intervals
+from pachi.evaluation.outcomes import (
+    Case,
+    by_class,
+    counts,
+    judged,
+    patient_truths,
+    review_curve,
+    review_scores,
+)
+from pachi.evaluation.plots import draw_performance, draw_review_curve
 
-log = logging.getLogger(__name__)
+Row = dict[str, Any]
+SLIDE_COLUMNS = ["slide", "patient", "truth", "category", "tumour_score", "is_tumour", "outcome"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Validation:
-    slides: int
-    unknown: list[str]  # Labels that name no class.
-    metrics: dict[str, tuple[float, float, float]] = field(default_factory=dict)
-    picture: Image.Image | None = None
+    counts: dict[str, dict[str, int]]  # For slides, and for patients if any are named.
+    classes: list[dict[str, object]]
+    metrics: dict[str, tuple[float, float, float]]
+    pictures: dict[str, Image.Image]
+
+
+def patients_of(cases: Sequence[Case]) -> np.ndarray:
+    return np.array([case.patient or f"slide {case.name}" for case in cases])
+
+
+def _write_tables(
+    folder: Path, slides: list[Case], found: Validation, classes: list[str], matrix: np.ndarray
+) -> None:
+    size = {"slides": len(slides), "patients": len(set(patients_of(slides)))}
+    rows = [{"slide": case.name, **vars(case)} for case in slides]
+    write_csv(folder / "slides.csv", rows, SLIDE_COLUMNS)
+    wrong = [row for row in rows if row["category"] not in ("", row["truth"])]
+    write_csv(folder / "disagreements.csv", wrong, SLIDE_COLUMNS)
+    write_csv(folder / "counts.csv", [{"of": of, **row} for of, row in found.counts.items()])
+    write_csv(folder / "classes.csv", found.classes)
+    write_csv(folder / "review_curve.csv", review_curve(slides))
+    write_csv(
+        folder / "metrics.csv",
+        [
+            dict(metric=name, value=v, ci_low=low, ci_high=high, **size)
+            for name, (v, low, high) in found.metrics.items()
+        ],
+    )
+    write_csv(
+        folder / "confusion.csv",
+        [
+            {"label": name, **dict(zip([*classes, "no_call"], matrix[n].tolist(), strict=True))}
+            for n, name in enumerate(classes)
+        ],
+    )
 
 
 def validate(
     folder: Path,
-    cohort: list[dict[str, Any]],
+    cohort: list[Row],
+    patients: list[Row],
     probabilities: list[Any],
     classes: list[str],
-    rule: CallRule,
+    tumour: list[str],
 ) -> Validation:
-    """A subtype's name, as a label, stands for its category."""
-    category_of = {name: name for name in classes}
-    category_of |= {name: category for category, names in rule.subtypes.items() for name in names}
-    labels = {row["label"] for row in cohort} - {""}
-    known = {label: category_of.get(match_class(label, category_of) or "") for label in labels}
-    unknown = sorted(label for label in labels if not known[label])
-    if unknown:
-        log.warning(
-            "Not validated, since the model has no such class: %s.", ", ".join(unknown[:20])
+    """``cohort`` and ``patients`` are the rows of their tables. Some slide must have a `truth`."""
+
+    def case(name: str, row: Row, truth: str) -> Case:
+        return judged(
+            name, row["patient"], truth, row.get("category", ""), row.get("tumour_score"), tumour
         )
-    chosen = [n for n, row in enumerate(cohort) if known.get(row["label"])]
-    if not chosen:
-        remove(folder)
-        return Validation(0, unknown[:20])
-    rows = [cohort[n] for n in chosen]
-    truth = np.array([classes.index(known[row["label"]] or "") for row in rows])
-    called = np.array([[*classes, ""].index(row["category"]) for row in rows])
+
+    chosen = [n for n, row in enumerate(cohort) if row["truth"]]
+    slides = [case(cohort[n]["slide"], cohort[n], cohort[n]["truth"]) for n in chosen]
+    truths = patient_truths([(row["patient"], row["truth"]) for row in cohort], classes, tumour)
+    people = [
+        case(r["patient"], r, truths[r["patient"]]) for r in patients if r["patient"] in truths
+    ]
+    truth = np.array([classes.index(slide.truth) for slide in slides])
+    called = np.array([[*classes, ""].index(slide.category) for slide in slides])
     scores = np.array([probabilities[n] or [1 / len(classes)] * len(classes) for n in chosen])
-    patients = np.array([row["patient"] or f"slide {row['id']}" for row in rows])
-    metrics = with_intervals(truth, scores, patients, called)
-    counts = confusion_matrix(truth, called, len(classes) + 1)
-    size = {"slides": len(rows), "patients": len(set(patients))}
+    metrics = with_intervals(truth, scores, patients_of(slides), called)
+    positive, score = np.array([slide.is_tumour for slide in slides]), review_scores(slides)
+    metrics |= resampled(
+        lambda weights: {"tumour_auc": auc(positive, score, weights)}, patients_of(slides)
+    )
+    levels = {"slides": counts(slides)} | ({"patients": counts(people)} if people else {})
+    found = Validation(levels, by_class(slides, classes), metrics, {})
     with atomic_write(folder) as partial:
-        write_csv(
-            partial / "metrics.csv",
-            [
-                dict(metric=name, value=v, ci_low=low, ci_high=high, **size)
-                for name, (v, low, high) in metrics.items()
-            ],
-        )
-        write_csv(
-            partial / "confusion.csv",
-            [
-                {"label": name, **dict(zip([*classes, "no_call"], counts[n].tolist(), strict=True))}
-                for n, name in enumerate(classes)
-            ],
+        _write_tables(
+            partial, slides, found, classes, confusion_matrix(truth, called, len(classes) + 1)
         )
         draw_performance(
             partial / "performance.png", "Calls against labels", classes, truth, scores, called
         )
-    return Validation(
-        len(rows), unknown[:20], metrics, Image.open(folder / "performance.png").copy()
-    )
+        if positive.any():
+            draw_review_curve(
+                partial / "review_curve.png", review_curve(slides), int(positive.sum())
+            )
+        for path in sorted(partial.glob("*.png"), reverse=True):
+            found.pictures[path.stem] = Image.open(path).copy()
+    return found

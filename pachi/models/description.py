@@ -90,6 +90,18 @@ class Description:
         """Every task's classes, in the order of the probability columns."""
         return [name for task in self.tasks.values() for name in task.classes]
 
+    @property
+    def category_of(self) -> dict[str, str]:
+        """The category that each category and each subtype belongs to."""
+        subtypes = self.call.subtypes if self.call else {}
+        own = {name: name for name in self.tasks[CATEGORY].classes}
+        return own | {name: category for category, names in subtypes.items() for name in names}
+
+    @property
+    def pretrained_backbones(self) -> list[str]:
+        """Those whose weights must be fetched."""
+        return [] if self.finetuned else list(self.backbones)
+
     def columns(self, task: str) -> slice:
         start = self.classes.index(self.tasks[task].classes[0])
         return slice(start, start + len(self.tasks[task].classes))

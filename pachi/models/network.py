@@ -35,9 +35,7 @@ class Backbone(nn.Module):
         if config.get("fixed_input_size") and config["input_size"][-1] != TILE_PX:
             self.net.set_input_size(img_size=TILE_PX)
         if isinstance(self.net, timm.models.VGG):
-            self.net.pre_logits = (
-                nn.Identity()
-            )  # 120 million parameters that lie past the feature map.
+            net.pre_logits = nn.Identity()  # 120 million parameters past the feature map.
         self.channels: int = self.net.num_features
         self.register_buffer("mean", torch.tensor(config["mean"]).view(1, 3, 1, 1), False)
         self.register_buffer("std", torch.tensor(config["std"]).view(1, 3, 1, 1), False)
@@ -57,7 +55,8 @@ class Backbone(nn.Module):
 
     def save(self, folder: Path) -> None:
         """As the hub lays a model out, in half precision."""
-        save_for_hf(copy.deepcopy(self.net).half(), str(folder), safe_serialization=True)
+        net = copy.deepcopy(self.net).to(torch.half, memory_format=torch.contiguous_format)
+        save_for_hf(net, str(folder), safe_serialization=True)
         for path in folder.iterdir():
             path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
 

@@ -8,22 +8,26 @@ from pachi._plumbing.sizes import TILE_PX
 from pachi.config import Settings
 from pachi.datasets.discovery import Slide, find_slides, printable
 from pachi.errors import JobError, NotJudged, PachiError
-from pachi.pipeline.freshness import slide_model
+from pachi.pipeline.freshness import RunConfig, slide_model
 from pachi.pipeline.targets import refuse_unused
 from pachi.slides.quality import Tile
 from pachi.slides.readers.formats import open_slide
 from pachi.slides.survey import GridReader, survey_slide
 from pachi.slides.tiling import check_damage
 
-# From benchmarks/, for the default backbones on an AVX2 core.
-CORE_SECONDS_PER_TILE = 0.28
+# From benchmarks/, on an AVX2 core. Any other backbone is taken to be as slow as the slowest.
+CORE_SECONDS_PER_TILE = {"convnext_pico": 0.05, "densenet201": 0.12, "vgg16": 0.16}
 RESULT_BYTES_PER_SLIDE, RESULT_BYTES_PER_TILE = 4e6, 2e3
 
 
 def check_cohort(settings: Settings, cores: int | None) -> tuple[str, bool]:
     """The report, and whether every slide can be read."""
     refuse_unused(settings, ["slides"])
-    model, slides = slide_model(settings), find_slides(Path(settings.slides or ""))
+    model, slides = (
+        slide_model(settings),
+        find_slides(Path(settings.slides or ""), settings.columns),
+    )
+    RunConfig(settings, model, 0).truth(slides)
 
     def count_tiles(slide: Slide) -> int:
         assert model.mpp
@@ -51,7 +55,11 @@ def check_cohort(settings: Settings, cores: int | None) -> tuple[str, bool]:
         else:
             findings.append(f"no_tissue: {name}")
     total = sum(tiles)
-    core_hours = total * CORE_SECONDS_PER_TILE / 3600
+    slowest = max(CORE_SECONDS_PER_TILE.values())
+    seconds = sum(
+        CORE_SECONDS_PER_TILE.get(name.partition(".")[0], slowest) for name in model.backbones
+    )
+    core_hours = total * seconds / 3600
     kept = len(tiles) * RESULT_BYTES_PER_SLIDE + total * RESULT_BYTES_PER_TILE
     lines = [
         *sorted(findings),

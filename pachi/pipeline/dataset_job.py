@@ -50,7 +50,7 @@ class DatasetJob:
     @property
     def backbones(self) -> list[str]:
         if self.target == "patches":
-            return list(read_description(self.given.model_folder).backbones)
+            return read_description(self.given.model_folder).pretrained_backbones
         return backbones_needed(self.target, self.settings.training())
 
     @property

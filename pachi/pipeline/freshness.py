@@ -8,8 +8,10 @@ from typing import Any
 
 from pachi._plumbing.files import digest, file_digest, read_json
 from pachi.config import Settings
+from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import UNREACHABLE
+from pachi.datasets.reviews import Review, read_reviews, slide_reviews
 from pachi.errors import InputError
 from pachi.models.description import THRESHOLDS, CallRule, Description, read_description
 from pachi.store.layout import is_whole, store_attributes
@@ -18,8 +20,8 @@ from pachi.store.ownership import Product, slide_product
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
 # tests/test_versions.py fails when results change and these do not.
-RESULTS_VERSION = 1
-REPORTS_VERSION = 1
+RESULTS_VERSION = 2
+REPORTS_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,18 @@ class RunConfig:
             and all(self.settings.layout.of(kind, job.id).exists() for kind in receipt["files"])
         )
 
+    @cached_property
+    def reviews(self) -> dict[str, Review]:
+        return slide_reviews(read_reviews(self.settings.layout.reviews))
+
+    def truth(self, slides: Sequence[Slide]) -> list[str]:
+        """Each slide's class, by its review or else by its label. Empty where there is neither."""
+        labels = [self.reviews.get(slide.name, slide).label for slide in slides]
+        resolved = resolve_labels(labels, self.model.category_of, self.settings.labels)
+        return [resolved[label] for label in labels]
+
     def cohort_key(self, jobs: Sequence[SlideJob], receipts: Sequence[Mapping[str, Any]]) -> str:
         """Changes when the cohort's tables would."""
-        slides = [vars(job.slide) for job in jobs]
-        return digest(self.report_key, slides, [receipt.get("row") for receipt in receipts])
+        slides, rows = [vars(job.slide) for job in jobs], [r.get("row") for r in receipts]
+        reviews = list(map(vars, self.reviews.values()))
+        return digest(self.report_key, slides, rows, reviews, self.settings.labels)

@@ -91,7 +91,8 @@ class Planner:
             return [run.job(demo_slide(settings.layout.state), DEMO_FINGERPRINT, 0)]
         if settings.layout.root.exists() and settings.layout.root.samefile(settings.slides):
             raise InputError(f"results={settings.results} is the folder of slides. Name another.")
-        slides = find_slides(Path(settings.slides))
+        slides = find_slides(Path(settings.slides), settings.columns)
+        run.truth(slides)  # A label that names no class stops the run here, before any work.
         jobs = [run.job(slide, *fingerprint(slide, self._samples)) for slide in slides]
         # Links into a file system that is down must not turn a finished cohort into a failed one.
         if all(job.fingerprint == UNREACHABLE for job in jobs):

@@ -22,11 +22,14 @@ def benchmark_dataset(benchmark: str) -> str:
 
 
 USES = {
-    "slides": ("slides", "mpp", "model", *THRESHOLDS, "exports", "keep_tiles", "keep_maps"),
+    "slides": (
+        *("slides", "mpp", "model", "labels", "columns", *THRESHOLDS),
+        *("exports", "keep_tiles", "keep_maps"),
+    ),
     "patches": ("patches", "mpp", "model"),
     "train": (
         *("patches", "slides", "bach", "breakhis", "sources", "data", "labels", "mpp", "model"),
-        *("name", "severity", "steps", *_FITTING, *_FEATURES),
+        *("name", "severity", "columns", "steps", *_FITTING, *_FEATURES),
     ),
     "train_subtypes": ("breakhis", "model", "name", *_FITTING),
     **{f"benchmark_{n}": (benchmark_dataset(n), *_FITTING, *_FEATURES) for n in BENCHMARKS},

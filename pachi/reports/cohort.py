@@ -2,90 +2,85 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from pachi._plumbing.colours import class_colours
 from pachi._plumbing.csv_files import write_csv
-from pachi._plumbing.files import remove
+from pachi._plumbing.files import remove, write_text
 from pachi.aggregate.patients import patient_columns, roll_up
 from pachi.datasets.discovery import Slide, printable
+from pachi.datasets.reviews import Review
 from pachi.models.description import CATEGORY, CallRule, Description
-from pachi.reports.html import write_page
+from pachi.reports.cohort_page import STATUSES, write_cohort_page
+from pachi.reports.methods import methods_paragraph
 from pachi.reports.summary import result_columns
 from pachi.store.layout import Layout
 
-PAGE_COLUMNS = [
-    *("slide", "patient", "label", "status", "category", "tumour_score", "tumour_mm2", "foci"),
-    *("subtype", "tissue_mm2", "tiles", "reason"),
-]
 FOCUS_COLUMNS = ["slide", "focus", "category", "score", "area_mm2", "diameter_mm", "x", "y"]
 
-# Each slide, with the result that ``write_slide_files`` gave. A slide without files has only a
-# `row` that holds its `status` and `reason`.
-Results = Sequence[tuple[Slide, Mapping[str, Any]]]
+
+@dataclass(frozen=True)
+class CohortSlide:
+    slide: Slide
+    result: Mapping[str, Any]  # As ``write_slide_files`` gave it.
+    truth: str = ""  # The class that its review or its label stands for.
+    review: Review | None = None
 
 
-def _rows(results: Results, columns: list[str]) -> list[dict[str, Any]]:
+def _rows(slides: Sequence[CohortSlide], columns: list[str]) -> list[dict[str, Any]]:
     """Each slide's row. The sheet's own columns join ``columns``."""
     own: dict[str, str] = {}
-    typed = dict.fromkeys(name for slide, _ in results for name in slide.extra)
+    typed = dict.fromkeys(name for item in slides for name in item.slide.extra)
     for name in typed:
         own[name] = name
         while own[name] in columns or (own[name] != name and own[name] in typed):
             own[name] = f"sheet_{own[name]}"
         columns.append(own[name])
-    rows = []
-    for slide, result in results:
-        names = {
-            "slide": slide.name,
-            "id": slide.id,
-            "patient": slide.patient,
-            "label": slide.label,
+    return [
+        {
+            "slide": item.slide.name,
+            "id": item.slide.id,
+            "patient": item.slide.patient,
+            **item.result["row"],
+            "path": printable(item.slide.path),
+            "label": item.slide.label,
+            "review": item.review.label if item.review else "",
+            "review_note": item.review.note if item.review else "",
+            "truth": item.truth,
+            **{own[name]: text for name, text in item.slide.extra.items()},
         }
-        extra = {own[name]: text for name, text in slide.extra.items()}
-        rows.append(
-            {**names, "category": "", **result["row"], "path": printable(slide.path), **extra}
-        )
-    return rows
+        for item in slides
+    ]
 
 
 def write_cohort_files(
-    layout: Layout, model: Description, rule: CallRule, results: Results, note: str = ""
+    layout: Layout,
+    model: Description,
+    rule: CallRule,
+    slides: Sequence[CohortSlide],
+    note: str = "",
 ) -> str:
     """Write ``layout.cohort_files``, and validation/ for labels. Returns counts by status."""
-    classes = model.tasks[CATEGORY].classes
+    classes, files = model.tasks[CATEGORY].classes, layout.cohort_files
     columns = ["slide", "id", "patient", *result_columns(model, rule), "path", "label"]
-    rows = _rows(results, columns)
-    validation = None
-    if any(row["label"] for row in rows):
+    columns += ["review", "review_note", "truth"]
+    ours = len(columns)
+    rows = _rows(slides, columns)
+    patients, validation = roll_up(rows, classes, rule), None
+    if any(item.truth for item in slides):
         from pachi.evaluation.validation import validate
 
-        probabilities = [result.get("probabilities") for _, result in results]
-        validation = validate(layout.root / "validation", rows, probabilities, classes, rule)
-    elif (layout.root / "validation" / "confusion.csv").exists():
+        probabilities = [item.result["probabilities"] for item in slides]
+        validation = validate(
+            layout.root / "validation", rows, patients, probabilities, classes, rule.tiers[-1]
+        )
+    else:
         remove(layout.root / "validation")
-    write_csv(layout.cohort_files["cohort"], rows, columns)
-    write_csv(
-        layout.cohort_files["patients"],
-        roll_up(rows, classes, rule),
-        patient_columns(classes, rule),
-    )
-    foci = [{"slide": s.name, **focus} for s, result in results for focus in result.get("foci", ())]
-    write_csv(layout.cohort_files["foci"], sorted(foci, key=lambda f: -f["score"]), FOCUS_COLUMNS)
-
-    shown = [name for name in PAGE_COLUMNS if any(row.get(name) for row in rows)]
-    found = Counter((name, row[name]) for row in rows for name in ("status", "category"))
-    buttons = [("status", status) for status in ("failed", "no_call", "no_tissue", "ok")]
-    buttons += [("category", name) for name in reversed(classes)]
-    write_page(
-        layout.cohort_files["page"],
-        "index.html",
-        model,
-        note=note,
-        columns=shown,
-        rows=[[None if row.get(n) == "" else row.get(n) for n in (*shown, "id")] for row in rows],
-        counts={button: found[button] for button in buttons if found[button]},
-        colours=class_colours(classes),
-        validation=validation,
-    )
-    return ", ".join(f"{found[b]:,} {b[1]}" for b in reversed(buttons[:4]) if found[b])
+    write_csv(files["cohort"], rows, columns)
+    write_csv(files["patients"], patients, patient_columns(classes, rule))
+    foci = [{"slide": item.slide.name, **focus} for item in slides for focus in item.result["foci"]]
+    write_csv(files["foci"], sorted(foci, key=lambda focus: -focus["score"]), FOCUS_COLUMNS)
+    write_text(files["methods"], methods_paragraph(model, rule, rows))
+    write_cohort_page(layout, model, rule, rows, columns[ours:], patients, validation, note)
+    found = Counter(row["status"] for row in rows)
+    return ", ".join(f"{found[status]:,} {status}" for status in STATUSES if found[status])

@@ -20,14 +20,13 @@ from pachi._plumbing.pixels import Array, import_tiatoolbox
 from pachi._plumbing.sizes import TILE_PX
 from pachi.aggregate.foci import Focus
 from pachi.models.description import CATEGORY
-from pachi.reports.outlines import focus_outline
+from pachi.reports.outlines import focus_outline, tile_boxes
 from pachi.reports.summary import focus_rows
 from pachi.store.predictions import Predictions
 
 
 def _boxes(store: Predictions, origin: tuple[int, int]) -> Array:
-    x, y = (store["coords"] - origin).T
-    return np.asarray(shapely.box(x, y, x + store.grid.step_x, y + store.grid.step_y))
+    return np.asarray(shapely.transform(tile_boxes(store), lambda points: points - origin))
 
 
 def _measurements(store: Predictions, probabilities: Array) -> dict[str, float]:
@@ -148,7 +147,7 @@ def write_annotation_store(path: Path, store: Predictions) -> None:
         [
             storage.Annotation(box, {"type": classes[number], **_measurements(store, row)})
             for box, number, row in zip(
-                _boxes(store, (0, 0)), leading, store["probabilities"], strict=True
+                tile_boxes(store), leading, store["probabilities"], strict=True
             )
         ],
         keys=[str(number) for number in range(len(store))],

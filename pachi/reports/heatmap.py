@@ -12,7 +12,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array, resample
-from pachi.aggregate.foci import Focus
+from pachi.aggregate.foci import SHOWN_FOCI, Focus
 from pachi.models.description import CATEGORY
 from pachi.reports.exclusions import EXCLUSION_COLOURS, EXCLUSION_NAMES, excluded_column
 from pachi.reports.outlines import focus_outline
@@ -23,7 +23,6 @@ from pachi.store.predictions import Predictions
 PICTURE_PX = 1400
 OPACITY = 0.6
 LEGEND_PX = 330
-NUMBERED_FOCI = 12
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def _draw_foci(store: Predictions, foci: list[Focus], size: tuple[int, int]) -> 
         for ring in shapely.get_rings(shapely.get_parts(outline)):
             points = (shapely.get_coordinates(ring) - (grid.x, grid.y)) * scale
             draw.line(points.ravel().tolist(), FOCUS_COLOUR, 3, "curve")
-        if number <= NUMBERED_FOCI:
+        if number <= SHOWN_FOCI:
             x, y = shapely.get_coordinates(outline).T
             top = (np.array([x[y.argmin()], y.min()]) - (grid.x, grid.y)) * scale
             where = tuple(np.clip(top - (0, 12), 14, np.subtract(size, 14)))

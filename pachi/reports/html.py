@@ -1,4 +1,4 @@
-"""What the pages share. Each is one file, which asks for nothing from anywhere."""
+"""What the pages share. They work from disk, and ask for nothing from any network."""
 
 import base64
 import io
@@ -29,7 +29,9 @@ def _templates() -> Environment:
     return environment
 
 
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)
+
+
 def write_page(path: Path, template: str, model: Description, **values: Any) -> None:
-    task = model.tasks[CATEGORY]
-    page = _templates().get_template(template).render(model=model, task=task, **values)
-    write_text(path, page)
+    write_text(path, render(template, model=model, task=model.tasks[CATEGORY], **values))

@@ -1,10 +1,11 @@
-"""A focus as a smooth outline, which a laboratory can follow with a blade."""
+"""Tiles as shapes, and a focus as a smooth outline that a laboratory can follow with a blade."""
 
 from typing import Any
 
 import numpy as np
 import shapely
 
+from pachi._plumbing.pixels import Array
 from pachi.aggregate.foci import Focus
 from pachi.store.predictions import Predictions
 
@@ -16,3 +17,13 @@ def focus_outline(store: Predictions, focus: Focus) -> Any:
     tiles = shapely.union_all(shapely.buffer(shapely.points(x + 0.5, y + 0.5), 1.3, quad_segs=6))
     # Grown and shrunk again. Tiles that meet at a corner are then still joined.
     return shapely.transform(tiles.buffer(-0.7).simplify(0.01), lambda points: points * step)
+
+
+def tile_boxes(store: Predictions) -> Array:
+    """Each tile's square, in level-0 pixels."""
+    x, y = store["coords"].T
+    return np.asarray(shapely.box(x, y, x + store.grid.step_x, y + store.grid.step_y))
+
+
+def tiles_outline(store: Predictions, tiles: Array | slice) -> Any:
+    return shapely.union_all(tile_boxes(store)[tiles])

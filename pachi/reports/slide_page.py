@@ -6,16 +6,26 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pachi._plumbing.pixels import Array
+from pachi._plumbing.pixels import Array, resample
 from pachi._plumbing.sizes import TILE_PX
+from pachi.aggregate.foci import SHOWN_FOCI
 from pachi.models.description import CATEGORY, CallRule
-from pachi.reports.heatmap import NUMBERED_FOCI, Layers, legend
+from pachi.reports.heatmap import Layers, legend
 from pachi.reports.html import write_page
 from pachi.reports.summary import Summary, focus_rows
 from pachi.store.predictions import Predictions
 
 SHOWN_TILES = 4
 _MPP_SOURCES = {"file": "the slide's file", "sheet": "the sheet", "setting": "the mpp setting"}
+_DOWNLOADS = {
+    "report": "Figures by class (CSV)",
+    "tiles": "Every tile's probabilities (CSV)",
+    "heatmap": "Heatmap (PNG)",
+    "qupath": "Foci, regions and tiles for QuPath (GeoJSON)",
+    "ome-zarr": "Probability maps (OME-Zarr)",
+    "tiatoolbox": "Annotation store (tiatoolbox)",
+    "features": "Features (HDF5)",
+}
 
 
 def _spotlight(tile: Array, evidence: Array) -> Image.Image:
@@ -26,26 +36,48 @@ def _spotlight(tile: Array, evidence: Array) -> Image.Image:
     return Image.fromarray((tile * (0.15 + 0.85 * light.clip(0, 1)[..., None])).astype(np.uint8))
 
 
-def _highest_scoring(store: Predictions, summary: Summary) -> dict[str, list[dict[str, Any]]]:
-    """For the called class, and then for each more severe one that leads on any tile."""
-    classes = store.model.tasks[CATEGORY].classes
+def _on_map(store: Predictions, tile: int) -> dict[str, float]:
+    """A tile's centre, in percent of the map."""
+    top, left = 100 * (store.places[tile] + 0.5) / (store.grid.rows, store.grid.columns)
+    return {"left": round(left, 2), "top": round(top, 2)}
+
+
+def _foci(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
+    """Each with its most probable tile that the store has kept, or else a coarse one."""
+    kept: dict[int, Array] = {}
+    for kind in ("top", "focus") if summary.foci else ():
+        if f"{kind}_index" in store.group:
+            kept.update(zip(store[f"{kind}_index"].tolist(), store[f"{kind}_tiles"], strict=True))
+    shown = focus_rows(store, summary.foci[:SHOWN_FOCI])
+    for row, focus in zip(shown, summary.foci, strict=False):
+        tile = next((n for n in focus.tiles.tolist() if n in kept), focus.tiles[0])
+        if (rgb := kept.get(tile)) is None:
+            px = len(store["overview"]) // store.grid.rows
+            y, x = px * store.places[tile]
+            rgb = resample(store["overview"][y : y + px, x : x + px], (TILE_PX, TILE_PX))
+        row.update(picture=Image.fromarray(rgb), coarse=tile not in kept, **_on_map(store, tile))
+    return shown
+
+
+def _highest_scoring(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
+    """The called class's most probable tiles, among those that the call rests on."""
+    if not (summary.call and summary.category):
+        return []
+    number = store.model.tasks[CATEGORY].classes.index(summary.category)
     index = store["top_index"]
     probabilities = store.probabilities(CATEGORY)[index]
-    first = classes.index(summary.category) if summary.category else 0
-    shown = {}
-    for number, name in list(enumerate(classes))[first:]:
-        if name == summary.category or summary.classes[name]["tiles"]:
-            best = np.argsort(-probabilities[:, number], kind="stable")
-            shown[name] = [
-                {
-                    "picture": Image.fromarray(store["top_tiles"][n]),
-                    "evidence": _spotlight(store["top_tiles"][n], store["top_evidence"][n, number]),
-                    "probability": probabilities[n, number],
-                    **dict(zip("xy", store["coords"][index[n]], strict=True)),
-                }
-                for n in best[: min(SHOWN_TILES, max(1, summary.classes[name]["tiles"]))]
-            ]
-    return shown
+    fits = summary.call.support[index] & (probabilities.argmax(axis=1) == number)
+    best = [n for n in np.argsort(-probabilities[:, number], kind="stable") if fits[n]]
+    return [
+        {
+            "picture": Image.fromarray(store["top_tiles"][n]),
+            "evidence": _spotlight(store["top_tiles"][n], store["top_evidence"][n, number]),
+            "probability": probabilities[n, number],
+            **dict(zip("xy", store["coords"][index[n]], strict=True)),
+            **_on_map(store, index[n]),
+        }
+        for n in best[:SHOWN_TILES]
+    ]
 
 
 def write_slide_page(
@@ -58,35 +90,37 @@ def write_slide_page(
     links: dict[str, str],
     note: str,
 ) -> None:
-    attributes, figures, call = store.attributes, summary.figures, summary.call
+    figures, call = summary.figures, summary.call
     record = {
         "Format": figures["format"],
         "Pixel size": figures["mpp"]
         and f"{figures['mpp']:g} µm, from {_MPP_SOURCES[figures['mpp_source']]}",
         "Thresholds": ", ".join(f"{name} {value:g}" for name, value in rule.thresholds.items()),
         "Model": f"{store.model.name}, {store.model.hash}",
-        "Engine": attributes.get("engine"),
+        "Engine": store.attributes.get("engine"),
         "pachi": figures["pachi_version"],
     }
+    normalised = call and store.model.stain["method"] != "none"
     write_page(
         path,
         "slide.html",
         store.model,
         name=name,
+        id=path.stem,
         note=note,
         summary=summary,
         figures=figures,
         rule=rule,
         layers=layers,
         legend=legend(store, summary) if layers else [],
-        support_tiles=call and int(call.support.sum()),
         support_mm2=call and store.areas_mm2[call.support].sum(),
-        foci=focus_rows(store, summary.foci[:NUMBERED_FOCI]),
-        highest_scoring=_highest_scoring(store, summary) if call else {},
+        foci=_foci(store, summary),
+        highest_scoring=_highest_scoring(store, summary),
         tile_um=TILE_PX * (store.model.mpp or 0),
-        stain=list(map(Image.fromarray, store["stain_example"]))
-        if call and store.model.stain["method"] != "none"
-        else [],
+        stain=list(map(Image.fromarray, store["stain_example"])) if normalised else [],
         record=record,
-        links=links,
+        downloads=[
+            (_DOWNLOADS[kind], link, f"{path.stem}-{kind}{Path(link).suffix}")
+            for kind, link in links.items()
+        ],
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.call import Call, among, call_slide, vote_subtype
+from pachi.aggregate.call import MIN_TILES, Call, among, call_slide, vote_subtype
 from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tier_probability, tumour_figures
 from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description
 from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
@@ -79,11 +79,17 @@ def _shares(
     }
 
 
-def _doubt(call: Call, rule: CallRule, unseen_share: float) -> str:
-    if call.category and call.category not in rule.tiers[-1] and unseen_share > MAX_UNSEEN_SHARE:
+def _doubt(store: Predictions, call: Call, rule: CallRule, unseen: float) -> str:
+    """Why finding no tumour says nothing of this slide, if that is so."""
+    seen = store.areas_mm2.sum()
+    if not call.category or call.category in rule.tiers[-1]:
+        return ""
+    if seen < MIN_TILES * store.grid.tile_mm2 / 2:  # Tiles may be mostly glass.
+        return f"Too little tissue to clear the slide: {seen:.2g} mm²."
+    if (share := unseen / (unseen + seen)) > MAX_UNSEEN_SHARE:
         return (
-            f"{unseen_share:.0%} of the tissue is blurred, unreadable or under an edge, so a worse "
-            f"finding than {call.category} cannot be ruled out."
+            f"{share:.0%} of the tissue is excluded as unfit to judge, so a worse finding than "
+            f"{call.category} cannot be ruled out."
         )
     return ""
 
@@ -93,8 +99,7 @@ def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float])
     probabilities = store.probabilities(CATEGORY)
     call = call_slide(store.places, areas, probabilities, classes, rule)
     distance = float(np.median(store["distance"]))
-    unseen = unseen_mm2(excluded)
-    if doubt := _doubt(call, rule, unseen / (unseen + areas.sum())):
+    if doubt := _doubt(store, call, rule, unseen_mm2(excluded)):
         call = replace(call, category="", reason=doubt)
     foci = find_foci(store.places, areas, probabilities, classes, rule, store.grid.tile_mm2**0.5)
     if foci and not call.category:

@@ -3,11 +3,12 @@
 import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms
 
-from pachi._plumbing.pixels import Array, resample
+from pachi._plumbing.pixels import Array, Box, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
@@ -46,14 +47,16 @@ class GridReader:
             except (OSError, ImageCms.PyCMSError):
                 pass  # Scanners do embed stubs. The stain fit does not depend on a profile.
 
+    def as_scanned(self, box_level0: Box, size: tuple[int, int]) -> Array:
+        rgb = self.source.sample(box_level0, size)
+        return np.asarray(self._to_srgb.apply(Image.fromarray(rgb))) if self._to_srgb else rgb
+
     def read(
         self, row: int, column: int, rows: int = 1, columns: int = 1, px: int = TILE_PX
     ) -> Array:
         """A block of tiles, ``px`` pixels a tile."""
         box = self.grid.box(row, column, rows, columns)
-        rgb = self.source.sample(box, (columns * px, rows * px))
-        if self._to_srgb:
-            rgb = np.asarray(self._to_srgb.apply(Image.fromarray(rgb)))
+        rgb = self.as_scanned(box, (columns * px, rows * px))
         if self.lighting and self.lighting.gains is not None:
             rgb = balanced(rgb, self.lighting.gains[row:, column:][:rows, :columns])
         if self.ink is not None:
@@ -134,19 +137,26 @@ def _choose_tiles(mask: Array, unreadable: Array, within: Array) -> tuple[Array,
     return tiles, np.select([unreadable, inked], [np.float32(1), tissue + ink], tissue)
 
 
-def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
-    """Raises NotJudged for a slide that is not H&E."""
-    grid = reader.grid
-    within = np.ones((grid.rows, grid.columns), bool)
-    if roi and isinstance(reader.source, Canvas):
+def drawn_regions(reader: GridReader, roi: Path) -> dict[str, Any]:
+    """The area under each label of a slide's region file, in level-0 pixels."""
+    from pachi.slides.regions import read_regions
+
+    if isinstance(reader.source, Canvas):
         raise SlideError(
             f"has {len(reader.source.scenes)} scenes, and a region file does not say which it was "
             "drawn on. Export that scene as a slide of its own, or leave the region file out."
         )
-    if roi:
-        from pachi.slides.regions import read_regions, tiles_within
+    return read_regions(roi, (reader.grid.x, reader.grid.y))
 
-        within = tiles_within(list(read_regions(roi, (grid.x, grid.y)).values()), grid)
+
+def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
+    """Raises NotJudged for a slide that is not H&E."""
+    grid = reader.grid
+    within = np.ones((grid.rows, grid.columns), bool)
+    if roi:
+        from pachi.slides.regions import tiles_within
+
+        within = tiles_within(list(drawn_regions(reader, roi).values()), grid)
         if not within.any():
             raise SlideError(
                 "has a region file that covers no tile: its regions are off the slide or too "

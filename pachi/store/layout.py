@@ -57,6 +57,11 @@ class Layout:
         return self.root / "features"
 
     @property
+    def reviews(self) -> Path:
+        """The user's data: no run deletes or rewrites it."""
+        return self.root / "reviews.csv"
+
+    @property
     def slide_folders(self) -> list[Path]:
         return [self.root / folder for folder, _ in _KINDS.values()]
 
@@ -67,6 +72,8 @@ class Layout:
             "patients": "patients.csv",
             "foci": "foci.csv",
             "page": "index.html",
+            "script": "cohort.js",
+            "methods": "methods.txt",
         }
         return {kind: self.root / name for kind, name in names.items()}
 

@@ -2,30 +2,33 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dask.array
 import pandas as pd
 
+from pachi._plumbing.csv_files import as_typed
 from pachi.datasets.discovery import slide_id
 from pachi.errors import InputError
 from pachi.store.layout import Layout
 from pachi.store.predictions import Predictions
 
 
-def _read_table(path: Path) -> pd.DataFrame:
+def read_table(path: Path, also: Sequence[str] = ()) -> pd.DataFrame:
     """Only our own figures become numbers: a slide named 007 or NA keeps its name."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
     figures = (
         r"confidence|subtype_probability|mpp|tiles|slides(_called)?|training_distance"
-        r"|(tissue|area_.*|excluded_.*)_mm2"
+        r"|(tissue|tumour|area_.*|excluded_.*|min_area|certain_area)_mm2|foci|largest_focus_mm"
+        r"|tumour_(score|fraction)|min_(confidence.*|fraction)|focus_confidence"
     )
     for column in table:
-        if re.fullmatch(figures, column):
+        if column in also or re.fullmatch(figures, column):
             table[column] = pd.to_numeric(table[column], errors="coerce")
         else:
-            table[column] = table[column].str.replace(r"^'(?=\s*[=+\-@])", "", regex=True)
+            table[column] = table[column].map(as_typed)
     return table
 
 
@@ -55,12 +58,12 @@ class Results:
     def __init__(self, folder: Path) -> None:
         self._layout = Layout(folder)
 
-    def _table(self, kind: str) -> pd.DataFrame:
+    def _table(self, kind: str, *figures: str) -> pd.DataFrame:
         if not (path := self._layout.cohort_files[kind]).is_file():
             raise InputError(
                 f"{path} is not written yet. `pachi status` says where the run stands."
             )
-        return _read_table(path)
+        return read_table(path, figures)
 
     @property
     def cohort(self) -> pd.DataFrame:
@@ -69,6 +72,10 @@ class Results:
     @property
     def patients(self) -> pd.DataFrame:
         return self._table("patients")
+
+    @property
+    def foci(self) -> pd.DataFrame:
+        return self._table("foci", "focus", "score", "area_mm2", "diameter_mm", "x", "y")
 
     def slide(self, name: str) -> SlideResult:
         """By its name or its id."""

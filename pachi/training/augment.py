@@ -41,7 +41,7 @@ def _crop(rgb: Array, rng: Generator, tries: int = 1) -> Array:
 
     y, x = max(rng.random((tries, 2)) * (np.array(rgb.shape[:2]) - side), key=nuclei)
     tile = resample(rgb, (TILE_PX, TILE_PX), (x, y, x + side, y + side))
-    return np.rot90(tile, rng.integers(4))[:: rng.choice([1, -1])]
+    return np.rot90(tile, int(rng.integers(4)))[:: int(rng.choice([1, -1]))]
 
 
 def _beyond_an_edge(share: float, rng: Generator) -> Array:

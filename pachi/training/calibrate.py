@@ -46,10 +46,17 @@ class _Assembled:
 
 
 def _cases(trained: Trained) -> list[_Case]:
-    examples, members, size = trained.examples, defaultdict(list), BLOCK_TILES**2
+    examples, size = trained.examples, BLOCK_TILES**2
+    members: dict[tuple[object, str], list[tuple[int, Array]]] = defaultdict(list)
     tier_of = {name: number for number, tier in enumerate(examples.tiers) for name in tier}
     for index, logits in zip(trained.held_out.tolist(), trained.logits, strict=True):
         members[examples.patients[index], examples.patches[index].label].append((index, logits))
+    # Patients with less than a block, such as one small crop, join others of their source.
+    for patient, label in [
+        key for key, own in members.items() if sum(len(t) for _, t in own) < size
+    ]:
+        images = members.pop((patient, label))
+        members[examples.patches[images[0][0]].source, label] += images
     cases = []
     for (_, label), images in members.items():
         indices = [index for index, _ in images]
@@ -111,7 +118,7 @@ def fit_call_rule(trained: Trained, tile_mm2: float) -> tuple[CallRule, dict[str
         found = (called_tiers(rule) >= tier for rule in candidates)
         merits = np.array([f[truth >= tier].mean() - cost * f[truth < tier].mean() for f in found])
         tied = np.flatnonzero(merits >= merits.max() - 1e-9)
-        return candidates[tied[len(tied) // 2]]
+        return candidates[int(tied[len(tied) // 2])]
 
     def at_levels(rule: CallRule, tier: int) -> list[CallRule]:
         before, after = rule.confidence[: tier - 1], rule.confidence[tier:]
@@ -127,7 +134,7 @@ def fit_call_rule(trained: Trained, tile_mm2: float) -> tuple[CallRule, dict[str
         round(MIN_REGION_TILES * tile_mm2, 4),
         0.05,
         areas[-1],
-        float(suspicious),
+        round(float(suspicious), 2),
     )
     rule = best(at_levels(rule, top), top)
     rule = best([replace(rule, certain_area_mm2=area) for area in areas], top)

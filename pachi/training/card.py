@@ -20,7 +20,17 @@ def rebuild_command(options: TrainingOptions) -> str:
         name: path if path in SHIPPED_MODELS else "PATH" for name, path in paths.items() if path
     }
     chosen |= options.pick(
-        *("mpp", "labels", "severity", "recipe", "backbones", "stain", "model_mpp", "copies"),
+        *(
+            "mpp",
+            "labels",
+            "columns",
+            "severity",
+            "recipe",
+            "backbones",
+            "stain",
+            "model_mpp",
+            "copies",
+        ),
         *("epochs", "steps", "seed", "name"),
     )
     settings = [

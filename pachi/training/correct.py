@@ -25,7 +25,7 @@ from pachi.training.recipes import Recipe
 
 STEPS = 120
 LEARNING_RATE = 1e-3
-ANCHOR_WEIGHT = 2.0
+ANCHOR_WEIGHT = 1.0
 
 
 def as_anchors(maps: Tensor) -> Tensor:

@@ -49,7 +49,9 @@ def slide_patches(
         return []
     if not mpp:
         raise InputError("Slides need a model with a scale. Set model_mpp=, or give patches mpp=.")
-    share = finetuning * FINETUNING_TILES // sum(len(source.slides()) for source in sources)
+    if not (count := sum(len(source.slides()) for source in sources)):
+        raise InputError("No review marks a place to learn from.")
+    share = finetuning * FINETUNING_TILES // count
     cutting = Cutting(mpp, fitted_stain(stain), max(SLIDE_TILES, min(share, MOST_SLIDE_TILES)))
     threads = options.compute.threads
     return [p for source in sources for p in cut_patches(source, cutting, options.cache, threads)]

@@ -94,7 +94,7 @@ def finetune(
                 loaders = 0 if device == "cpu" else cores - 1
                 descend(network, batches, length, recipe, checkpoint, title, loaders)
                 state = {name: v.cpu().contiguous() for name, v in network.state_dict().items()}
-                if unseen := [examples.patches[n] for n in np.flatnonzero(folds == fold)]:
+                if unseen := [examples.patches[n] for n in np.flatnonzero(folds == fold).tolist()]:
                     images = progress("Scoring", "images", unseen)
                     logits = [network.score(cut_tiles(view.field(patch).rgb)) for patch in images]
                     state |= {
@@ -123,9 +123,7 @@ def finetune(
     with atomic_write(folder / "backbones") as partial:
         for name, backbone in zip(view.backbones, start.backbones, strict=True):
             assert isinstance(backbone, Backbone)
-            backbone.to(memory_format=torch.contiguous_format).save(
-                partial / name.rpartition("/")[2]
-            )  # type: ignore[call-overload]
+            backbone.save(partial / name.rpartition("/")[2])
     final = start.head.folded()
     assert isinstance(final, SwinHead)
     held_out = np.concatenate([np.flatnonzero(folds == fold) for fold in range(TRIALS)])

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import shapely
 from PIL import Image
 
 from pachi._plumbing.files import atomic_write, digest, file_digest, read_json, write_json
@@ -15,12 +16,13 @@ from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import fingerprint
 from pachi.datasets.patch import Patch
 from pachi.datasets.patches import site_and_subtype
+from pachi.datasets.reviews import ReviewedSlide
 from pachi.errors import PachiError, SlideError, refuse
 from pachi.slides.quality import Tile
 from pachi.slides.readers.formats import open_slide
-from pachi.slides.regions import read_regions, tiles_within
+from pachi.slides.regions import tiles_within
 from pachi.slides.stain import Stain, default_target
-from pachi.slides.survey import GridReader, Survey, survey_slide
+from pachi.slides.survey import GridReader, Survey, drawn_regions, survey_slide
 from pachi.slides.tiling import Tiler
 from pachi.training.sources import Source
 
@@ -35,11 +37,16 @@ class Cutting:
     most_tiles: int  # For each slide and label: more patients teach more than more tiles do.
 
 
-def _labelled_tiles(slide: Slide, survey: Survey) -> dict[str, Array]:
+def _labelled_tiles(slide: Slide, reader: GridReader, survey: Survey) -> dict[str, Array]:
     """For each label, where in the grid it lies."""
     grid, where = survey.grid, {slide.label: np.ones_like(survey.tiles, bool)}
+    if isinstance(slide, ReviewedSlide):
+        said = np.full(survey.tiles.shape, "", object)
+        for label, outline in slide.outlines:
+            said[tiles_within([shapely.make_valid(shapely.from_wkt(outline))], grid)] = label
+        return {label: said == label for label, _ in slide.outlines}
     if slide.roi:
-        regions = read_regions(Path(slide.roi), (grid.x, grid.y))
+        regions = drawn_regions(reader, Path(slide.roi))
         drawn = {label: tiles_within([area], grid) for label, area in regions.items()}
         alone, where = sum(drawn.values()) == 1, {}  # Overlaps are ambiguous.
         for label, tiles in drawn.items():
@@ -61,7 +68,7 @@ def _cut(slide: Slide, cutting: Cutting, fallback_mpp: float | None, folder: Pat
     tiles = []
     with atomic_write(folder) as partial:
         partial.mkdir()
-        for label, where in _labelled_tiles(slide, survey).items():
+        for label, where in _labelled_tiles(slide, reader, survey).items():
             for index in order[where[tuple(raw.places[order].T)]][: cutting.most_tiles]:
                 (rgb,), (row, column) = (
                     raw.tiles(slice(index, index + 1)),
@@ -100,7 +107,7 @@ def cut_patches(source: Source, cutting: Cutting, cache: Path, threads: int | No
 
     def folder_of(slide: Slide) -> Path:
         roi = slide.roi and file_digest(Path(slide.roi))
-        about = slide.path, fingerprint(slide), slide.label, slide.mpp, roi
+        about = asdict(slide), fingerprint(slide), roi
         return cache / "slide-tiles" / digest(code, about, asdict(cutting), source.mpp)
 
     def patches_of(slide: Slide) -> list[Patch]:

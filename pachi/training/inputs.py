@@ -47,7 +47,7 @@ def _base_model(target: str, options: TrainingOptions) -> Description | None:
 def backbones_needed(target: str, options: TrainingOptions) -> list[str]:
     """The backbones whose pretrained weights must be fetched first."""
     if base := _base_model(target, options):
-        return [] if base.finetuned else list(base.backbones)
+        return base.pretrained_backbones
     usual = {"benchmark_table6": TABLE_6_BACKBONES, "benchmark_table7": TABLE_7_BACKBONES}
     if target == "train" and recipe_name(options, sources_of(options)) == "finetune":
         return options.backbones or list(FINETUNED_BACKBONES)

@@ -23,6 +23,7 @@ class TrainingOptions:
     data: str | None
     mpp: float | None
     labels: list[str]
+    columns: list[str]
     model: str | None
     name: str
     severity: list[str]

@@ -13,6 +13,7 @@ from pachi.datasets.breakhis import CATEGORY_OF, read_breakhis
 from pachi.datasets.discovery import Slide, find_slides
 from pachi.datasets.patch import Patch
 from pachi.datasets.patches import read_patches
+from pachi.datasets.reviews import holds_reviews, reviewed_slides
 from pachi.errors import InputError, refuse
 from pachi.training.options import TrainingOptions
 
@@ -41,11 +42,14 @@ class Source:
     weight: float = 1.0
     label: str = ""  # For images or slides that have none.
     subtypes_only: bool = False
+    columns: Sequence[str] = ()
 
     def patches(self) -> list[Patch]:
         """Of any kind but slides."""
         if self.kind == "patches":
-            found = [patch for path in self.paths for patch in read_patches(path, self.mpp)]
+            found = [
+                patch for path in self.paths for patch in read_patches(path, self.mpp, self.columns)
+            ]
         elif self.kind == "bach":
             found = [patch for path in self.paths for patch in read_bach(path)]
         else:
@@ -60,7 +64,13 @@ class Source:
         return [replace(p, source=self.name, label=p.label or self.label) for p in found]
 
     def slides(self) -> list[Slide]:
-        found = [slide for path in self.paths for slide in find_slides(path)]
+        found = [
+            slide
+            for path in self.paths
+            for slide in (
+                reviewed_slides(path) if holds_reviews(path) else find_slides(path, self.columns)
+            )
+        ]
         return [replace(slide, label=slide.label or self.label) for slide in found]
 
 
@@ -103,7 +113,7 @@ def sources_of(options: TrainingOptions) -> list[Source]:
         raise InputError(
             "Nothing to train on. Pass patches=, slides=, bach=, breakhis= or sources."
         )
-    return sources
+    return [replace(source, columns=options.columns) for source in sources]
 
 
 def recipe_name(options: TrainingOptions, sources: Sequence[Source]) -> str:

@@ -74,6 +74,8 @@ rule cohort:
         ),
         foci=PACHI.paths.cohort_files["foci"],
         page=PACHI.paths.cohort_files["page"],
+        script=PACHI.paths.cohort_files["script"],
+        methods=PACHI.paths.cohort_files["methods"],
     log:
         f"{PACHI.logs}/cohort.log",
     localrule: True

@@ -54,6 +54,7 @@ properties:
         terms: {type: string}
   data: *path
   labels: *names
+  columns: *names
   name: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$", default: custom}
   severity: *names
   recipe: {enum: [finetune, pachi, paper, null], default: null}

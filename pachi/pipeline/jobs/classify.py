@@ -17,6 +17,7 @@ from pachi._plumbing.files import atomic_write, remove
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import run_ahead, usable_cores
 from pachi._plumbing.progress import progress
+from pachi.aggregate.foci import SHOWN_FOCI, find_foci
 from pachi.errors import JobError, SlideError, StoreError
 from pachi.models.description import CATEGORY, read_description
 from pachi.models.engines.base import Engine, Scores, join
@@ -98,7 +99,20 @@ def _keep_top_tiles(
     slide.top = join([slide.top, new]) if slide.top else new
 
 
-def _write_predictions(slide: _Slide, group: zarr.Group, grid: Grid) -> None:
+def _focus_tiles(run: RunConfig, slide: _Slide, places: Array, scores: Scores) -> dict[str, Array]:
+    """The most probable tile of each of the first foci, since the tile store will not last."""
+    probabilities = scores["probabilities"][:, run.model.columns(CATEGORY)].astype(float)
+    areas = read_rows(slide.tiles, "tile_coverage")[tuple(places.T)]
+    foci = find_foci(places, areas, probabilities, run.model.tasks[CATEGORY].classes, run.rule, 1)
+    if not foci:
+        return {}
+    index = np.sort([focus.tiles[0] for focus in foci[:SHOWN_FOCI]])
+    wanted = np.isin(np.arange(len(slide.used)), np.flatnonzero(slide.used)[index])
+    tiles = np.concatenate(list(read_ahead([(slide.path, wanted)], 1)))
+    return {"focus_index": index, "focus_tiles": tiles}
+
+
+def _write_predictions(run: RunConfig, slide: _Slide, group: zarr.Group, grid: Grid) -> None:
     for name in _SURVEY_ARRAYS:
         write_arrays(group, {name: read_rows(slide.tiles, name)})
     if not slide.scores:
@@ -109,7 +123,9 @@ def _write_predictions(slide: _Slide, group: zarr.Group, grid: Grid) -> None:
     places = read_rows(slide.tiles, "places")[slide.used]
     coords = places[:, ::-1] * [grid.step_x, grid.step_y] + [grid.x, grid.y]
     top = {f"top_{name}": slide.top[name] for name in ("index", "tiles", "evidence")}
-    write_arrays(group, {"coords": coords, **scores, **top})
+    write_arrays(
+        group, {"coords": coords, **scores, **top, **_focus_tiles(run, slide, places, scores)}
+    )
 
 
 def _finish(
@@ -138,7 +154,7 @@ def _finish(
                 names = {"probabilities", "distance"} | kept - {"maps"}
                 slide.scores.append({name: scores[name].copy() for name in sorted(names)})
                 start += len(tiles)
-            _write_predictions(slide, group, Grid(**record["grid"]))
+            _write_predictions(run, slide, group, Grid(**record["grid"]))
     except SlideError as error:
         record_failure(run, slide.job, error, record)
     slide.scores, slide.top = [], {}

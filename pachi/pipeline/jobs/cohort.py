@@ -6,7 +6,7 @@ from pachi._plumbing.files import remove
 from pachi.datasets.demo import DEMO_NOTE
 from pachi.errors import JobError
 from pachi.pipeline.plan import Plan
-from pachi.reports.cohort import write_cohort_files
+from pachi.reports.cohort import CohortSlide, write_cohort_files
 from pachi.store.ownership import cohort_product
 
 log = logging.getLogger(__name__)
@@ -17,12 +17,13 @@ def write_cohort(plan: Plan, after: str = "") -> None:
     run, layout = plan.run, plan.run.settings.layout
     receipts = [run.receipt(job) for job in plan.jobs]
     results = []
-    for job, receipt in zip(plan.jobs, receipts, strict=True):
+    truths = run.truth([job.slide for job in plan.jobs])
+    for job, receipt, truth in zip(plan.jobs, receipts, truths, strict=True):
         if not run.is_fresh(job, receipt):
             raise JobError(
                 f"The report of {job.slide.name} is missing or stale. Run the command again."
             )
-        results.append((job.slide, receipt))
+        results.append(CohortSlide(job.slide, receipt, truth, run.reviews.get(job.slide.name)))
     note = "" if run.settings.slides else DEMO_NOTE
     product = cohort_product(layout)
     product.claim()

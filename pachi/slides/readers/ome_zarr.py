@@ -1,10 +1,10 @@
 """OME-Zarr: a pyramid of arrays with named axes and units, or a folder of such pyramids."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,19 @@ def _is_brightfield(channel: Array) -> bool:
     return bool(np.median(values) > 80 and (len(np.unique(values)) > 8 or 215 < values.min() < 255))
 
 
-def _stored(root: Path, array: Any, axes: str, plane: dict[str, int], mpp: float) -> Stored:
+def _may_be_sparse(arrays: list[Any]) -> bool:
+    """Whether absent chunks may be unscanned glass, and not the rest of a copy that is under way.
+
+    A writer leaves out blank chunks only, so the coarser levels must be there to show the tissue.
+    """
+    if len(arrays) == 1:
+        return bool(arrays[0].fill_value)  # Black, the default, is no colour of glass.
+    return all(array.nchunks_initialized for array in arrays[1:])
+
+
+def _stored(
+    root: Path, array: Any, axes: str, plane: dict[str, int], mpp: float, sparse: Callable[[], bool]
+) -> Stored:
     lengths, steps = (dict(zip(axes, each, strict=True)) for each in (array.shape, array.chunks))
     codec = (
         "" if array.shards else repr(getattr(array.metadata, "codecs", array.compressors)).lower()
@@ -63,6 +75,8 @@ def _stored(root: Path, array: Any, axes: str, plane: dict[str, int], mpp: float
         pixels = np.asarray(pixels.transpose([kept.index(a) for a in "YXC"]))
         # A chunk that is absent reads as the fill value.
         blank = [part.flat[0] == fill and (part == fill).all() for part in pixels.T]
+        if all(blank) and not sparse():
+            raise DamagedRegion("a chunk is absent, and no coarser level shows that it is glass")
         if all(blank):
             return None
         if (
@@ -120,9 +134,11 @@ def _picture(root: Path, group: Any, pyramid: Any, described: Any) -> Picture:
     if described is not None:
         order, name = order or declared_order(described), f"{name} {described.get('Name', '')}"
 
+    sparse = cache(partial(_may_be_sparse, arrays))
+
     def open_plane(plane: dict[str, int]) -> Source:
         levels = zip(arrays, scales[:, x].tolist(), strict=True)
-        stored = [_stored(root, array, letters, plane, scale) for array, scale in levels]
+        stored = [_stored(root, array, letters, plane, scale, sparse) for array, scale in levels]
         return replace(from_levels("ome-zarr", in_colour(stored, order, None)), mpp=mpp)
 
     others = {a: n for a, n in zip(letters, arrays[0].shape, strict=True) if a not in "CYX"}

@@ -1,0 +1,1 @@
+"""`pachi view`: the pages with the slides themselves, for reviewing."""
