@@ -14,9 +14,10 @@ def focus_outline(store: Predictions, focus: Focus) -> Any:
     """One polygon in level-0 pixels, with the tiles' steps filled in and their corners rounded."""
     step = np.array([store.grid.step_x, store.grid.step_y])
     x, y = (store["coords"][focus.tiles] / step).T
-    tiles = shapely.union_all(shapely.buffer(shapely.points(x + 0.5, y + 0.5), 1.3, quad_segs=6))
-    # Grown and shrunk again. Tiles that meet at a corner are then still joined.
-    return shapely.transform(tiles.buffer(-0.7).simplify(0.01), lambda points: points * step)
+    tiles = shapely.union_all(shapely.box(x, y, x + 1, y + 1))
+    # Grown, shrunk and grown again. Tiles that meet at a corner are then still joined.
+    smooth = tiles.buffer(1, quad_segs=6).buffer(-1.3, quad_segs=6).buffer(0.35, quad_segs=6)
+    return shapely.transform(smooth.simplify(0.01), lambda points: points * step)
 
 
 def tile_boxes(store: Predictions) -> Array:

@@ -69,7 +69,7 @@ function title(place) {
   if (place.focus === "added") return `A new focus at x ${place.x}, y ${place.y}`;
   const last = saidOf(place).at(-1), verdict = last ? ` ✓ ${last.label}` : "";
   if (!place.focus) return `The whole slide${verdict}`;
-  return `Focus ${place.focus}: ${place.category} ${place.score.toFixed(2)}, ${place.diameter_mm.toFixed(1)} mm${verdict}`;
+  return `Focus ${place.focus}: ${place.category} ${place.score.toFixed(2)}, ${place.diameter_mm.toFixed(2)} mm${verdict}`;
 }
 
 function draw() {
