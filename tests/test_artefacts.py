@@ -102,7 +102,7 @@ def test_label_and_macro_images_are_never_copied(job):
     run(**job)
     store = Predictions(job["results"] / "stores/a.zarr")
     pictures = {name for name, array in store.group.arrays() if array.shape[-1] == 3}
-    assert pictures == {"overview", "stain_example", "top_tiles"}
+    assert pictures == {"overview", "stain_example", "top_tiles", "focus_tiles"}
     assert store["overview"].shape[:2] == (64 * store.grid.rows, 64 * store.grid.columns)
     assert "ScanScope" not in (job["results"] / "stores/a.zarr/zarr.json").read_text()
 

@@ -121,5 +121,7 @@ def test_the_wheel_runs_a_slide_from_an_empty_environment(tmp_path):
         cwd=tmp_path / "elsewhere",
     )
     assert done.returncode == 0, done.stdout
-    assert cohort(tmp_path / "elsewhere/out")["a"]["tiles"] == "4"
+    assert (
+        cohort(tmp_path / "elsewhere/out")["a"]["tiles"] == "9"
+    )  # 2 x 2 at 1.3 µm/px, cut at 1.1.
     shutil.rmtree(tmp_path / "env")
