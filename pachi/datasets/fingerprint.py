@@ -8,6 +8,7 @@ from stat import S_ISDIR, S_ISREG
 
 from pachi._plumbing.files import digest
 from pachi.datasets.discovery import Slide
+from pachi.datasets.patch import Patch
 
 UNREACHABLE = "unreachable"
 SAMPLED_FILES, SAMPLED_BLOCKS, BLOCK_BYTES = 8, 8, 8192
@@ -65,3 +66,8 @@ def fingerprint(slide: Slide, samples: Samples | None = None) -> tuple[str, int]
         return UNREACHABLE, 0
     entries = [(status.st_size, status.st_mtime_ns) for _, status in files]
     return digest(entries, content), sum(size for size, _ in entries)
+
+
+def patch_fingerprints(patches: Sequence[Patch]) -> list[tuple[str, tuple[str, int]]]:
+    """What is known of each patch, with the fingerprint of its file."""
+    return [(repr(patch), fingerprint(Slide("", str(patch.path)))) for patch in patches]

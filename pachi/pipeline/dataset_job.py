@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pachi._plumbing.files import digest
 from pachi.config import Settings, defaults
-from pachi.datasets.discovery import Slide
-from pachi.datasets.fingerprint import fingerprint
+from pachi.datasets.fingerprint import patch_fingerprints
 from pachi.datasets.patches import read_patches
 from pachi.errors import InputError
 from pachi.models.description import read_description
@@ -84,7 +83,6 @@ class DatasetJob:
             return digest(self.target, inputs_key(self.target, settings.training()))
         if not settings.patches:
             raise InputError("No patches were named. Pass --config patches=PATH.")
-        patches = read_patches(Path(settings.patches), settings.mpp)
-        data = [(repr(patch), fingerprint(Slide("", str(patch.path)))) for patch in patches]
+        data = patch_fingerprints(read_patches(Path(settings.patches), settings.mpp))
         model = read_description(settings.model_folder).to_json()
         return digest(RESULTS_VERSION, data, model, settings.mpp, settings.weights)

@@ -11,10 +11,8 @@ from typing import Any
 from pachi._plumbing.files import digest
 from pachi._plumbing.versions import code_digest
 from pachi.datasets.breakhis import read_breakhis, read_official_folds
-from pachi.datasets.discovery import Slide
-from pachi.datasets.fingerprint import fingerprint
+from pachi.datasets.fingerprint import fingerprint, patch_fingerprints
 from pachi.datasets.labels import read_renames
-from pachi.datasets.patch import Patch
 from pachi.models.description import Description, read_description
 from pachi.models.weights import (
     FINETUNED_BACKBONES,
@@ -54,13 +52,9 @@ def backbones_needed(target: str, options: TrainingOptions) -> list[str]:
     return options.backbones or list(usual.get(target, PAPER_BACKBONES))
 
 
-def _files(patches: list[Patch]) -> list[Any]:
-    return [(repr(patch), fingerprint(Slide("", str(patch.path)))) for patch in patches]
-
-
 def _data(target: str, options: TrainingOptions) -> Iterator[Any]:
     if options.breakhis:  # Benchmarks and the paper's recipe read every magnification.
-        yield _files(read_breakhis(Path(options.breakhis)))
+        yield patch_fingerprints(read_breakhis(Path(options.breakhis)))
         yield read_official_folds(Path(options.breakhis)) if target != "train" else None
     if target == "train" or options.bach:
         for source in sources_of(options):
@@ -70,7 +64,7 @@ def _data(target: str, options: TrainingOptions) -> Iterator[Any]:
                     parts = [*slide.parts, *filter(None, [slide.roi])]
                     yield repr(slide), fingerprint(replace(slide, parts=parts))
             elif not source.subtypes_only:
-                yield _files(source.patches())
+                yield patch_fingerprints(source.patches())
 
 
 def inputs_key(target: str, options: TrainingOptions) -> str:
