@@ -59,6 +59,7 @@ class Settings:
     copies: int | None
     epochs: int | None
     steps: int | None
+    batch_size: int | None
     seed: int
 
     @property

@@ -29,7 +29,7 @@ USES = {
     "patches": ("patches", "mpp", "model"),
     "train": (
         *("patches", "slides", "bach", "breakhis", "sources", "data", "labels", "mpp", "model"),
-        *("name", "severity", "columns", "steps", *_FITTING, *_FEATURES),
+        *("name", "severity", "columns", "steps", "batch_size", *_FITTING, *_FEATURES),
     ),
     "train_subtypes": ("breakhis", "model", "name", *_FITTING),
     **{f"benchmark_{n}": (benchmark_dataset(n), *_FITTING, *_FEATURES) for n in BENCHMARKS},

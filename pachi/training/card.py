@@ -31,7 +31,7 @@ def rebuild_command(options: TrainingOptions) -> str:
             "model_mpp",
             "copies",
         ),
-        *("epochs", "steps", "seed", "name"),
+        *("epochs", "steps", "batch_size", "seed", "name"),
     )
     settings = [
         f"{name}={','.join(value) if isinstance(value, list) else value}"

@@ -1,9 +1,12 @@
 """The whole network in training, and its steps of gradient descent."""
 
 import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,7 +22,8 @@ from pachi.training.recipes import Recipe
 
 CHECKPOINT_SECONDS = 120
 MAX_GRADIENT_NORM = 2.0
-SCORED_AT_ONCE = 16
+SCORED_AT_ONCE = {"cpu": 16, "cuda": 128}
+SHOWN_STEPS = 20  # The loss that is shown is their mean.
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -43,7 +47,7 @@ class Network(nn.Module):
 
     def maps(self, tiles: Array | Tensor) -> Tensor:
         device = self.head.mean.device
-        images = torch.as_tensor(tiles, device=device).permute(0, 3, 1, 2) / 255
+        images = torch.as_tensor(tiles).to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
         with torch.autocast(device.type, torch.bfloat16, _has_bf16(device)):
             maps: Tensor = self.backbones(images)
         return maps.float()
@@ -51,15 +55,25 @@ class Network(nn.Module):
     def loss(self, tiles: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         maps = self.maps(tiles)
         logits = torch.cat([self.head(maps), self.probe(maps.mean(dim=(2, 3)))])
-        truth = labels.to(logits.device).repeat(2)
+        truth = labels.to(logits.device, non_blocking=True).repeat(2)
         return functional.cross_entropy(logits, truth, label_smoothing=smoothing)
 
     @torch.inference_mode()
-    def score(self, tiles: Array) -> Tensor:
+    def score(self, images: Iterable[Array]) -> tuple[Tensor, Tensor]:
+        """The logits of all the images' tiles, and how many tiles each image has."""
         self.eval()
-        return torch.cat(
-            [self.head(self.maps(part)).cpu() for part in torch.tensor(tiles).split(SCORED_AT_ONCE)]
-        )
+        most = SCORED_AT_ONCE[self.head.mean.device.type]
+        counts: list[int] = []
+
+        def tiles() -> Iterator[Array]:
+            for image in images:
+                counts.append(len(image))
+                yield from image
+
+        stream = tiles()
+        parts = iter(lambda: list(islice(stream, most)), [])
+        logits = [self.head(self.maps(np.stack(part))) for part in parts]
+        return torch.cat(logits).cpu(), torch.tensor(counts)
 
 
 def descend(
@@ -86,9 +100,9 @@ def descend(
         for name, saved in torch.load(checkpoint, "cpu").items():
             state[name].load_state_dict(saved)
     left = range(schedule.last_epoch, steps)
-    loader = DataLoader(batches, None, sampler=left, num_workers=loaders)
+    loader = DataLoader(batches, None, sampler=left, num_workers=loaders, pin_memory=loaders > 0)
     network.train()
-    saved_at, mean_loss = time.monotonic(), None
+    saved_at, losses = time.monotonic(), []
     with progress(title, "steps", total=steps) as bar:
         bar.update(left.start)
         for step, (tiles, labels) in zip(left, loader, strict=True):
@@ -99,8 +113,10 @@ def descend(
             nn.utils.clip_grad_norm_([*groups[0], *groups[1]], MAX_GRADIENT_NORM)
             optimiser.step()
             schedule.step()
-            mean_loss = 0.95 * (mean_loss or loss.item()) + 0.05 * loss.item()
-            bar.set_postfix(loss=f"{mean_loss:.2f}", refresh=False)
+            losses.append(loss.detach())
+            if len(losses) == SHOWN_STEPS:  # Reading a loss makes the loop wait for a GPU.
+                bar.set_postfix(loss=f"{torch.stack(losses).mean():.2f}", refresh=False)
+                losses.clear()
             bar.update()
             if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                 with atomic_write(checkpoint) as partial:

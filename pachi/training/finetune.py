@@ -21,7 +21,7 @@ from pachi.datasets.images import cut_tiles
 from pachi.models.engines.devices import claim_device
 from pachi.models.network import Backbone, Backbones, SwinHead
 from pachi.models.weights import hash_weights, verified_weights
-from pachi.training.batches import IMAGES, Batches, read_stains
+from pachi.training.batches import Batches, Fields
 from pachi.training.descent import Network, descend
 from pachi.training.examples import Examples
 from pachi.training.fit import Standardised, moments_of
@@ -63,8 +63,9 @@ def finetune(
     """The task, and a trainer on the fine-tuned backbones. ``head`` is one to start from."""
     view, seed, cores = trainer.view, trainer.seed, usable_cores(trainer.compute.threads)
     folds = examples.folds(TRIALS, seed, by_laboratory=True)
-    steps = steps or int(np.clip(recipe.epochs * len(folds) // IMAGES, MIN_STEPS, MAX_STEPS))
-    stains = read_stains(examples.patches, view, cores)
+    size = recipe.batch_size
+    steps = steps or int(np.clip(recipe.epochs * len(folds) // size, MIN_STEPS, MAX_STEPS))
+    fields = Fields(examples.patches, view, cores)
     choices = (
         asdict(view),
         asdict(recipe),
@@ -79,7 +80,7 @@ def finetune(
 
     with claim_device(trainer.compute.on_gpu) as device:
         start.to(device)
-        sample = Batches(examples, np.ones(len(folds), bool), stains, view, [seed])
+        sample = Batches(examples, np.ones(len(folds), bool), fields, size, [seed])
         with torch.no_grad():
             pooled = [start.maps(sample[n][0]).mean(dim=(2, 3)) for n in range(MOMENT_BATCHES)]
         start.head.mean, start.head.spread = moments_of(torch.cat(pooled))
@@ -89,18 +90,15 @@ def finetune(
             path, checkpoint = (folder / f"{fold}.{kind}" for kind in ("safetensors", "checkpoint"))
             if not is_whole(path):
                 network = copy.deepcopy(start)
-                batches = Batches(examples, folds != fold, stains, view, [seed, fold + 1])
+                batches = Batches(examples, folds != fold, fields, size, [seed, fold + 1])
                 # On a CPU, the network's own threads fill the cores.
                 loaders = 0 if device == "cpu" else cores - 1
                 descend(network, batches, length, recipe, checkpoint, title, loaders)
                 state = {name: v.cpu().contiguous() for name, v in network.state_dict().items()}
-                if unseen := [examples.patches[n] for n in np.flatnonzero(folds == fold).tolist()]:
+                if unseen := np.flatnonzero(folds == fold).tolist():
                     images = progress("Scoring", "images", unseen)
-                    logits = [network.score(cut_tiles(view.field(patch).rgb)) for patch in images]
-                    state |= {
-                        "logits": torch.cat(logits),
-                        "tiles": torch.tensor(list(map(len, logits))),
-                    }
+                    tiles = (cut_tiles(fields.get(n).rgb) for n in images)
+                    state["logits"], state["tiles"] = network.score(tiles)
                 with atomic_write(path) as partial:
                     save_file(check_finite(state), partial)
                 checkpoint.unlink(missing_ok=True)

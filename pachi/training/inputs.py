@@ -26,7 +26,7 @@ from pachi.training.sources import recipe_name, sources_of
 BENCHMARKS = ("bach", "breakhis", "bach_paper", "breakhis_paper", "table6", "table7")
 _CHOICES = (
     *("mpp", "labels", "severity", "recipe", "backbones", "stain", "model_mpp", "copies"),
-    *("epochs", "steps", "seed"),
+    *("epochs", "steps", "batch_size", "seed"),
 )
 _CODE = (
     *("training/**/*", "evaluation/*", "aggregate/*", "datasets/*", "models/**/*", "slides/**/*"),

@@ -34,6 +34,7 @@ class TrainingOptions:
     copies: int | None
     epochs: int | None
     steps: int | None
+    batch_size: int | None
     seed: int
 
     @property

@@ -20,6 +20,7 @@ class Recipe:
     feature_dropout: float = 0.0
     backbone_learning_rate: float = 0.0
     frozen_share: float = 1.0  # Of a backbone's layers, from the first.
+    batch_size: int = 16  # Tiles in a step of fine-tuning.
 
 
 PAPER_IMAGES = 1500
@@ -55,6 +56,6 @@ RECIPES = {
 
 def recipe_of(name: str, options: TrainingOptions, **defaults: object) -> Recipe:
     """The preset, changed by ``defaults`` and then by whatever the user has set."""
-    chosen = options.pick("stain", "copies", "epochs") | {"mpp": options.model_mpp}
+    chosen = options.pick("stain", "copies", "epochs", "batch_size") | {"mpp": options.model_mpp}
     changes = defaults | {name: value for name, value in chosen.items() if value is not None}
     return replace(RECIPES[name], **changes)  # type: ignore[arg-type]

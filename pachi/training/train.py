@@ -43,10 +43,10 @@ log = logging.getLogger(__name__)
 def _check_choices(options: TrainingOptions, name: str, base: Description | None) -> None:
     unused = ["backbones", "stain", "model_mpp"] if base else []
     unused += {
-        "correct": ["severity", "epochs"],
-        "subtypes": ["severity", "steps"],
+        "correct": ["severity", "epochs", "batch_size"],
+        "subtypes": ["severity", "steps", "batch_size"],
         "finetune": [],
-    }.get(name, ["steps"])
+    }.get(name, ["steps", "batch_size"])
     why = f"when starting from the model {base.name}" if base else f"with recipe={name}"
     refuse(
         "The configuration",

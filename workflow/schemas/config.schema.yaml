@@ -64,4 +64,5 @@ properties:
   copies: {type: [integer, "null"], minimum: 0, maximum: 1000, default: null}
   epochs: {type: [integer, "null"], minimum: 1, maximum: 10000, default: null}
   steps: {type: [integer, "null"], minimum: 1, maximum: 10000000, default: null}
+  batch_size: {type: [integer, "null"], minimum: 2, maximum: 1024, default: null}
   seed: {type: integer, minimum: 0, maximum: 1000000000, default: 0}
