@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 from pachi.errors import InputError
+from pachi.models.backbone import Backbone, Backbones
 from pachi.models.description import model_folder
 from pachi.models.engines.base import join
 from pachi.models.engines.pytorch import COMPILE_FROM_TILES, TorchEngine
 from pachi.models.heads import load_heads
-from pachi.models.network import Backbone, Backbones
 from pachi.models.weights import PAPER_BACKBONES, find_weights
 
 BATCH, MAX_ERROR = 64, 0.01

@@ -18,9 +18,9 @@ class Whole(torch.nn.Module):
     """pachi's backbones and heads, from images in [0, 1] to the categories' logits."""
 
     def __init__(self) -> None:
+        from pachi.models.backbone import Backbone, Backbones
         from pachi.models.description import model_folder, read_description
         from pachi.models.heads import load_heads
-        from pachi.models.network import Backbone, Backbones
         from pachi.models.weights import find_weights
 
         super().__init__()

@@ -22,16 +22,13 @@ dependencies:
       - jinja2==3.1.6
       - jsonschema==4.26.0
       - matplotlib==3.11.0
-      - ncnn==1.0.20261020
       - numpy==2.4.3
-      - onnx==1.24.0
-      - onnxruntime==1.32.0
       - openpyxl==3.1.5
       - openslide-bin==4.0.1.1
       - openslide-python==1.4.3
+      - openvino==2026.5.1
       - pandas==3.0.2
       - pillow==12.1.1
-      - pnnx==20261020
       - pydicom==3.0.1
       - pyyaml==6.0.2
       - safetensors==0.8.0
@@ -46,6 +43,7 @@ dependencies:
       - torch==2.12.1
       - torchvision==0.27.1
       - tqdm==4.68.4
+      - transformers==5.14.0
       - waitress==3.1.0
       - xstatic-leaflet==1.9.3.0
       - zarr==3.1.6

@@ -19,6 +19,8 @@ _EXAMPLES = """examples:
   pachi run slides/ --results out --cores 16     a folder of slides
   pachi run sheet.csv --config mpp=0.25 exports=features
   pachi run --target train --config patches=DIR mpp=0.5 severity=normal,tumour
+  pachi run slides/ --target embed --config encoder=uni
+  pachi run sheet.csv --target train --config target=COLUMN
   pachi run slides/ --dry-run                    other options go to Snakemake
 """
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from pachi.errors import refuse
 from pachi.models.description import SHIPPED_MODELS, model_folder
+from pachi.models.encoders import ENCODERS
 from pachi.models.engines.devices import Compute
 from pachi.store.layout import Layout
 from pachi.training.options import TrainingOptions
@@ -39,6 +40,7 @@ class Settings:
     keep_maps: bool
     device: str
     engine: str
+    cuda: int
     scratch: str | None
     tile_budget_gb: float | None
     parallel_batches: int | None
@@ -51,6 +53,10 @@ class Settings:
     labels: list[str]
     columns: list[str]
     name: str
+    target: str | None
+    encoder: str | None
+    tumour_only: bool
+    fold_by: str | None
     severity: list[str]
     recipe: str | None
     backbones: list[str]
@@ -101,6 +107,8 @@ def _as_meant(value: Any, rule: Mapping[str, Any]) -> Any:
     if kinds == "array":
         items = value if isinstance(value, list | tuple) else str(value).split(",")
         return [item if isinstance(item, dict) else str(item).strip() for item in items]
+    if isinstance(value, int) and kinds == ["string", "null"] and "format" not in rule:
+        return str(value)  # A column may be named 2024.
     if isinstance(value, str) and kinds == "boolean":
         return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value)
     if isinstance(value, str) and ("number" in kinds or "integer" in kinds):
@@ -109,6 +117,12 @@ def _as_meant(value: Any, rule: Mapping[str, Any]) -> Any:
         except ValueError:
             return value
     return value.lower() if isinstance(value, str) and "enum" in rule else value
+
+
+def _names_a_folder(encoder: str) -> bool:
+    """A listed name means the listed encoder, whatever lies in the working folder."""
+    is_listed = encoder.lower() in (*ENCODERS, "default")
+    return encoder.startswith(("/", ".", "~")) or (os.path.isdir(encoder) and not is_listed)
 
 
 def load_settings(config: Mapping[str, Any]) -> Settings:
@@ -134,6 +148,10 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
             problems.append(f"{name} is not a number.")
         elif error := next(Draft202012Validator(rule).iter_errors(value), None):
             problems.append(f"{name}: {error.message}.")
+        elif name == "encoder" and value and _names_a_folder(value):
+            values[name] = os.path.abspath(os.path.expanduser(value))
+            if not os.path.isdir(values[name]):
+                problems.append(f"encoder={value} is not a folder.")
         elif is_path and value and not (name == "model" and value in SHIPPED_MODELS):
             values[name] = os.path.abspath(os.path.expanduser(value))
             if name == "results" and set(value) & set("{}<>"):

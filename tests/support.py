@@ -11,9 +11,8 @@ import pytest
 from pachi.config import load_settings
 from pachi.pipeline.jobs.classify import classify_batch
 from pachi.pipeline.jobs.cohort import write_cohort
-from pachi.pipeline.jobs.prepare import clear_stale
+from pachi.pipeline.jobs.prepare import clear_stale, prepare_run
 from pachi.pipeline.jobs.report import report_batch
-from pachi.pipeline.jobs.tile import tile_batch
 from pachi.pipeline.planner import Planner
 
 ROOT = Path(__file__).parents[1]
@@ -30,26 +29,36 @@ def settings_of(**config):
     return load_settings({k: str(v) if isinstance(v, Path) else v for k, v in config.items()})
 
 
-def started(**config):
-    planner = Planner(settings_of(**config))
+def started(on_cluster=False, embeds=False, **config):
+    planner = Planner(settings_of(**config), on_cluster, embeds=embeds)
     planner.request_all()
-    clear_stale(plan := planner.save())
+    (prepare_run if embeds else clear_stale)(plan := planner.save())
+    return plan
+
+
+def _work_through(plan):
+    """The workflow's jobs, in this process."""
+    for number, batch in enumerate(plan.batches):
+        if batch.classify:
+            classify_batch(plan, number, 2)
+        report_batch(plan, number, 2)
+    write_cohort(plan)
     return plan
 
 
 def finish(plan):
-    """The workflow's jobs, in this process."""
-    for number, batch in enumerate(plan.batches):
-        if batch.classify:
-            tile_batch(plan, number, 2)
-            classify_batch(plan, number, 2)
-        report_batch(plan, number, 2)
-    write_cohort(plan)
-    return cohort(plan.run.settings.layout.root)
+    return cohort(_work_through(plan).run.layout.root)
+
+
+def embed(**config):
+    return _work_through(started(embeds=True, **config))
 
 
 def run(**config):
-    return finish(started(**config))
+    plan = started(**config)
+    if plan.run.pooling_model:
+        embed(**config)
+    return finish(plan)
 
 
 def read_csv(path):

@@ -1,8 +1,6 @@
 """Small slides and datasets, drawn from seeds."""
 
 import io
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -68,12 +66,6 @@ def surveyed(path, model_mpp=MPP):
     tiler = Tiler(reader, survey, default_target("none"))
     tiler.tiles(slice(0, len(tiler.places)))
     return reader, survey
-
-
-def real_picture():
-    """The H&E picture that tiatoolbox carries."""
-    folder = Path(find_spec("tiatoolbox").origin).parent
-    return np.asarray(Image.open(folder / "data/target_image.png").convert("RGB"))
 
 
 def write_ome_tiff(path, pixels, mpp, unit="µm"):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from synthetic import write_slide
 from pachi.errors import JobError, StoreError
 from pachi.models.engines import devices
 from pachi.models.engines.cpu import CpuEngine
-from pachi.pipeline.jobs import report, tile
+from pachi.pipeline.jobs import report, score, tile
 from pachi.pipeline.jobs.classify import classify_batch
 from pachi.pipeline.status import describe
 from pachi.store.layout import Layout
@@ -25,10 +26,10 @@ from pachi.store.predictions import Predictions
 
 
 @pytest.fixture
-def plan(job):
+def plan(job, request):
     write_slide(job["slides"] / "a.svs", "XX", "XX")
     write_slide(job["slides"] / "b.svs")
-    return started(**job)
+    return started(**job, on_cluster=getattr(request, "param", "") == "cluster")
 
 
 def categories(rows):
@@ -71,6 +72,7 @@ def test_a_damaged_tile_store_is_made_again_not_classified(plan, damage):
     assert categories(finish(plan)) == ["invasive", "normal"]
 
 
+@pytest.mark.parametrize("plan", ["cluster"], indirect=True)
 def test_a_damaged_prediction_store_is_never_reported(plan, job):
     tile.tile_batch(plan, 0, 2)
     classify_batch(plan, 0, 2)
@@ -216,6 +218,26 @@ def test_a_non_finite_output_fails_the_slide_and_a_device_fault_the_job(plan, jo
     rows = finish(plan)
     assert "non-finite" in rows["a"]["reason"]
     assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
+
+
+def test_tiling_ahead_waits_for_room_and_a_killed_tiler_fails_the_job(job, monkeypatch):
+    for name in "abc":
+        write_slide(job["slides"] / f"{name}.svs")
+    plan = replace(started(**job), batch_bytes=1)
+    real, stores = score._finish, []
+
+    def watched(*arguments):
+        time.sleep(0.3)
+        stores.append(len(list(plan.tile_folder(0).glob("*.zarr"))))
+        real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tile, "folder_bytes", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(JobError, match="A worker was killed"):
+            classify_batch(plan, 0, 2)
+    monkeypatch.setattr(score, "_finish", watched)
+    assert categories(finish(plan)) == ["normal"] * 3
+    assert stores == [1, 1, 1]
 
 
 def test_input_files_are_never_written_to(plan, job):

@@ -5,7 +5,8 @@ from torch.nn import functional
 
 import pachi
 from pachi.errors import InputError
-from pachi.models.network import Backbone, SwinHead, plain_head
+from pachi.models.backbone import Backbone
+from pachi.models.network import SwinHead, plain_head
 from pachi.models.weights import find_weights, verified_weights
 
 

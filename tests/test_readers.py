@@ -11,6 +11,7 @@ import tifffile
 from PIL import Image, ImageCms
 from support import DATA, needs_data, needs_tiatoolbox
 
+from pachi._plumbing.pixels import sample_picture
 from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.pyramid import write_pyramid
@@ -19,7 +20,7 @@ from pachi.slides.readers.formats import open_slide
 from pachi.slides.readers.jpeg2000 import decode_j2k
 from pachi.slides.survey import GridReader
 
-PICTURE = np.pad(synthetic.real_picture(), ((0, 203), (0, 459), (0, 0)), "symmetric")
+PICTURE = np.pad(sample_picture(), ((0, 203), (0, 459), (0, 0)), "symmetric")
 APERIO = "Aperio Image Library\ntest|MPP = 0.5"
 
 

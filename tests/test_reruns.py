@@ -108,7 +108,13 @@ def test_with_maps_kept_a_new_head_needs_no_backbone_pass(
     assert due(**done) == {"a": "classify", "b": "classify"}
     run(**{**done, "results": tmp_path / "afresh"})
 
-    monkeypatch.setattr(cpu_engine, "LOADERS", dict.fromkeys(cpu_engine.LOADERS, lambda path: None))
+    real = cpu_engine.CpuEngine._score
+
+    def without_pixels(self, tile, keep_maps):
+        assert tile.dtype != "uint8"
+        return real(self, tile, keep_maps)
+
+    monkeypatch.setattr(cpu_engine.CpuEngine, "_score", without_pixels)
     assert run(**done)["a"]["model"] == "again"
     for kept, fresh in zip(
         *(read_csv(r / "tiles/a.csv") for r in (done["results"], tmp_path / "afresh")), strict=True

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from support import DATA, needs_data, read_csv, run
-from synthetic import GLASS, real_picture
+from synthetic import GLASS
 
+from pachi._plumbing.pixels import sample_picture
 from pachi.slides.pyramid import write_pyramid
 
 PINNED = [
@@ -16,7 +17,7 @@ PINNED = [
 
 
 def test_its_output_on_a_fixed_slide(tmp_path):
-    pixels = np.pad(real_picture(), ((492, 492), (492, 492), (0, 0)), constant_values=GLASS)
+    pixels = np.pad(sample_picture(), ((492, 492), (492, 492), (0, 0)), constant_values=GLASS)
     slide = write_pyramid(tmp_path / "a.tiff", pixels, 0.5, compression="zlib")
     run(slides=slide, results=tmp_path / "results", device="cpu")
     tiles = read_csv(tmp_path / "results/tiles/a.csv")

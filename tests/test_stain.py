@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-import synthetic
 from support import needs_tiatoolbox
 
+from pachi._plumbing.pixels import sample_picture
 from pachi.slides.stain import default_target, fit_stain, stain_map
 
-PICTURE = synthetic.real_picture()[::3, ::3]
+PICTURE = sample_picture()[::3, ::3]
 GLASS = np.array([240, 236, 238], np.float32)
 
 

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from conftest import TINY_BACKBONE
 from packaging.requirements import Requirement
 from support import ROOT, cohort, execute
 from synthetic import write_slide
+
+from pachi.models.engines.devices import CUDA_12_PACKAGES
 
 NAMES = ["007", "a,b {x} Zoë 🔬"]
 SLURM = [
@@ -21,15 +24,20 @@ SLURM = [
 ]
 
 
-def test_the_conda_environment_pins_every_dependency_within_its_range():
+def pins_of(*environments):
+    files = (yaml.safe_load((ROOT / f"envs/{name}.yaml").read_text()) for name in environments)
+    return dict(pin.split("==") for file in files for pin in file["dependencies"][-1]["pip"])
+
+
+def test_the_environment_for_cuda_12_differs_only_in_pytorch():
+    differences = pins_of("pachi-cuda12").items() - pins_of("pachi").items()
+    assert " ".join(map("==".join, sorted(differences))) == CUDA_12_PACKAGES
+
+
+@pytest.mark.parametrize("environment", ["pachi", "pachi-cuda12"])
+def test_the_conda_environment_pins_every_dependency_within_its_range(environment):
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    pins = dict(
-        pin.split("==")
-        for name in ("login", "pachi")
-        for pin in yaml.safe_load((ROOT / f"envs/{name}.yaml").read_text())["dependencies"][-1][
-            "pip"
-        ]
-    )
+    pins = pins_of("login", environment)
     for requirement in map(Requirement, needed):
         assert pins[requirement.name] in requirement.specifier
 
@@ -82,6 +90,16 @@ def test_a_cohort_runs_to_the_end_on_slurm(login, submitted, job):
     assert len(submitted()) == 3
     assert all("-p cpu" in line for line in submitted())
     assert all(re.search(r"--mem[ =]\d+", line) and " -t " in line for line in submitted())
+
+
+@pytest.mark.system
+def test_slides_are_embedded_on_slurm(login, submitted, job):
+    write_slide(job["slides"] / "a.svs")
+    config = [f"{name}={value}" for name, value in job.items() if name != "model"]
+    done = login("embed", *SLURM, "--config", *config, f"encoder={TINY_BACKBONE}", "model_mpp=1.3")
+    assert done.returncode == 0, done.stdout
+    assert (job["results"] / f"embeddings/{TINY_BACKBONE}/a.h5").is_file()
+    assert len(submitted()) == 2
 
 
 @pytest.mark.system

@@ -8,6 +8,7 @@ import synthetic
 from PIL import Image, ImageDraw, ImageFilter
 from synthetic import GLASS, MPP, TILE, at_mpp, section, tissue
 
+from pachi._plumbing.pixels import sample_picture
 from pachi.errors import NotJudged, SlideError
 from pachi.reports.exclusions import excluded_areas, without_tiles
 from pachi.slides.pyramid import write_pyramid
@@ -170,11 +171,11 @@ def test_a_pixel_size_that_is_ten_times_too_small_is_refused(surveyed):
     with pytest.raises(SlideError, match=r"implausible pixel size of 0\.084"):
         surveyed(PICTURE, 0.084)
     with pytest.raises(SlideError, match=r"states a pixel size of 0\.15 .* several times larger"):
-        surveyed(np.tile(at_mpp(synthetic.real_picture(), 1.5, 0.5), (7, 7, 1)), 0.15)
+        surveyed(np.tile(at_mpp(sample_picture(), 1.5, 0.5), (7, 7, 1)), 0.15)
 
 
 @pytest.mark.parametrize("mpp", [0.15, 0.25])
 def test_a_true_small_pixel_size_is_not_refused_for_noise(surveyed, mpp):
-    pixels = at_mpp(synthetic.real_picture()[:700, :700], mpp, 0.5)
+    pixels = at_mpp(sample_picture()[:700, :700], mpp, 0.5)
     noise = np.random.default_rng(0).integers(-12, 13, (*pixels.shape[:2], 1), np.int16)
     assert classified(surveyed((pixels + noise).clip(0, 255).astype("u1"), mpp)[1]) > 1

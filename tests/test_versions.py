@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 from support import ROOT, read_csv, run
-from synthetic import GLASS, MPP, TILE, real_picture, section
+from synthetic import GLASS, MPP, TILE, section
 
 from pachi._plumbing.files import file_digest
+from pachi._plumbing.pixels import sample_picture
 from pachi.pipeline.freshness import REPORTS_VERSION, RESULTS_VERSION
 from pachi.pipeline.jobs import classify
 from pachi.slides.pyramid import write_pyramid
@@ -50,7 +51,7 @@ def _slides():
     ImageDraw.Draw(marked).line([(1.5 * TILE, 0), (1.5 * TILE, 3 * TILE)], (30, 150, 120), 130)
     box = (5 * TILE, 0, 7 * TILE, 5 * TILE)
     marked.paste(marked.crop(box).filter(ImageFilter.GaussianBlur(4)), box)
-    real = np.pad(real_picture(), ((300, 300), (300, 300), (0, 0)), constant_values=GLASS)
+    real = np.pad(sample_picture(), ((300, 300), (300, 300), (0, 0)), constant_values=GLASS)
     return {"marked": (np.asarray(marked), MPP), "real": (real, 0.8), "blank": (section(" "), MPP)}
 
 

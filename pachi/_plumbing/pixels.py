@@ -1,6 +1,8 @@
 """From decoded pixels to model-sized tiles. Slides, patches and training all come this way."""
 
 from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ from cykooz_resizer import (
 from numpy.typing import NDArray
 from PIL import Image
 
+from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import JobError
 
 Array = NDArray[Any]
@@ -104,6 +107,27 @@ def resample(rgb: Array, size: tuple[int, int], box: Box | None = None) -> Array
     crop = box and CropBox(box[0], box[1], box[2] - box[0], box[3] - box[1])
     Resizer().resize(source, result, ResizeOptions(resize_alg=_BICUBIC, crop_box=crop))
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], 3)
+
+
+def sample_picture() -> Array:
+    """The H&E picture that tiatoolbox carries, found without its import, which needs libGL."""
+    package = find_spec("tiatoolbox")
+    if not package or not package.origin:
+        raise JobError("The sample picture is in tiatoolbox, which is not installed.")
+    path = Path(package.origin).parent / "data" / "target_image.png"
+    return np.asarray(Image.open(path).convert("RGB"))
+
+
+def sample_tiles() -> Array:
+    """Eight tiles of that picture, at two scales."""
+    picture = sample_picture()
+    return np.stack(
+        [
+            resample(picture[::down, ::across][:side, :side], (TILE_PX, TILE_PX))
+            for side in (TILE_PX, 2 * TILE_PX)
+            for down, across in product((1, -1), repeat=2)
+        ]
+    )
 
 
 def import_tiatoolbox(module: str, purpose: str) -> ModuleType:

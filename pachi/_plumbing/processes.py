@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 
 _FORK = multiprocessing.get_context("fork")
 _PR_SET_PDEATHSIG = 1
+_KILLED = "A worker was killed, most likely for lack of memory."
 _inherited: Callable[[Any], Any]
 
 
@@ -66,10 +68,13 @@ def run_ahead(
 
 
 def forked_map(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, fork_one: bool = False
 ) -> Iterator[Result]:
-    """``map`` over long-lived children. ``function`` is inherited, so it need not pickle."""
-    if workers == 1:
+    """``map`` over long-lived children. ``function`` is inherited, so it need not pickle.
+
+    A single worker is this process itself, unless ``fork_one`` leaves that free to make ``items``.
+    """
+    if workers == 1 and not fork_one:
         yield from map(function, items)
         return
     try:
@@ -77,7 +82,7 @@ def forked_map(
             pool.submit(int).result()  # Fork now, before ``items`` starts any thread.
             yield from run_ahead(pool, _call_inherited, items, 4 * workers)
     except BrokenProcessPool as error:
-        raise JobError("A worker was killed, most likely for lack of memory.") from error
+        raise JobError(_KILLED) from error
 
 
 @dataclass(frozen=True)
@@ -144,3 +149,46 @@ def isolated_map(
             yield from finished()
     while running:
         yield from finished()
+
+
+def _send_all(produce: Callable[[], Iterable[Any]], parent: Connection) -> None:
+    die_with_parent()
+    try:
+        for item in produce():
+            parent.send([item])
+        parent.send([])
+    except BaseException as error:
+        parent.send(as_pachi_error(error))
+
+
+@contextmanager
+def in_background(produce: Callable[[], Iterable[Item]]) -> Iterator[Iterator[list[Item]]]:
+    """Run ``produce`` in a child. Each list holds all that it has given since the list before."""
+    reader, writer = _FORK.Pipe(duplex=False)
+    child = _FORK.Process(target=_send_all, args=(produce, writer))
+    child.start()
+    writer.close()
+
+    def rounds() -> Iterator[list[Item]]:
+        ready: list[Item] = []
+        while True:
+            if ready and not reader.poll():
+                yield ready
+                ready = []
+            try:
+                message = reader.recv()
+            except EOFError:
+                message = JobError(_KILLED)
+            if isinstance(message, PachiError) or not message:
+                yield from filter(None, [ready])
+                if message:
+                    raise message
+                return
+            ready += message
+
+    try:
+        yield rounds()
+    finally:
+        child.kill()
+        child.join()
+        reader.close()

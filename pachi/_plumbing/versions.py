@@ -19,7 +19,7 @@ _PACKAGES = (
         "simplejpeg",
         "zarr",
     ),
-    *("dask", "ncnn", "onnxruntime", "torch", "timm", "tiatoolbox"),
+    *("dask", "openvino", "torch", "timm", "transformers", "tiatoolbox"),
 )
 
 

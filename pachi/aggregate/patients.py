@@ -1,20 +1,32 @@
-"""The roll-up by patient: the most severe call among a patient's slides."""
+"""The roll-up by patient: the most severe call among a patient's slides, or their mean."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from pachi.aggregate.attention import name_class
+from pachi.aggregate.call import UNDETERMINED
 from pachi.aggregate.foci import TUMOUR_COLUMNS
-from pachi.models.description import CallRule
+from pachi.models.description import Description, Pooling, Rule
 
 Row = dict[str, Any]
 NAMED_SLIDES = 10
 
 
-def patient_columns(classes: list[str], rule: CallRule) -> list[str]:
+def patient_columns(classes: list[str], rule: Rule, subtypes: Sequence[str] = ()) -> list[str]:
+    if isinstance(rule, Pooling):
+        return [
+            *("patient", "status", "reason", "category", "confidence"),
+            *(f"prob_{name}" for name in classes),
+            *("deciding_slide", "slides", "slides_called", "tissue_mm2", *rule.thresholds),
+        ]
     return [
         *("patient", "status", "reason", "category", "confidence", "subtype", "deciding_slide"),
         *("slides", "slides_called", *TUMOUR_COLUMNS, "tissue_mm2"),
         *(f"area_{name}_mm2" for name in classes),
+        *(f"subtype_prob_{name}" for name in subtypes),
         *rule.thresholds,
     ]
 
@@ -61,8 +73,47 @@ def _call(slides: list[Row], classes: list[str], tumour: list[str]) -> Row:
     return row | {"status": status, "reason": reason, "deciding_slide": worst["slide"]}
 
 
-def roll_up(cohort: list[Row], classes: list[str], rule: CallRule) -> list[Row]:
-    """A slide without a patient has a row of its own."""
+def _pooled_call(slides: list[Row], classes: list[str], rule: Pooling) -> Row:
+    """From the mean of the slides' probabilities, each counting by its tissue or by its foci."""
+    columns = [f"{'subtype_' * rule.tumour_only}prob_{name}" for name in classes]
+    called, area = ("subtype", "tumour_mm2") if rule.tumour_only else ("category", "tissue_mm2")
+    if not (scored := [slide for slide in slides if columns[0] in slide]):
+        reason = f"No usable tissue on {_names(slides)}."
+        return {"status": "no_call", "reason": reason, "deciding_slide": slides[0]["slide"]}
+    weights = [slide[area] for slide in scored]
+    mean = np.average([[slide[c] for c in columns] for slide in scored], axis=0, weights=weights)
+    category, reason = name_class(mean, classes, rule)
+    if category and not any(s[called] == category for s in scored):
+        category, reason = "", f"No call on {_names(scored)}."
+    if failed := [slide for slide in slides if slide["status"] == "failed"]:
+        reason = f"{reason} No call on {_names(failed)}.".strip()
+    return {
+        "status": "no_call" if not category else "partial" if failed else "ok",
+        "reason": reason,
+        "category": category,
+        "confidence": round(float(mean.max()), 4) if category else None,
+        "deciding_slide": max(scored, key=lambda s: s[area] * s[columns[mean.argmax()]])["slide"],
+        **dict(zip(columns, mean.round(4).tolist(), strict=True)),
+    }
+
+
+def _patient(
+    slides: list[Row], classes: list[str], rule: Rule, subtypes: Description | None
+) -> Row:
+    if isinstance(rule, Pooling):
+        return _measurements(slides, []) | _pooled_call(slides, classes, rule)
+    row = _measurements(slides, classes) | _call(slides, classes, rule.tumour)
+    if subtypes and subtypes.pooling and any(slide.get("subtype") for slide in slides):
+        pooled = _pooled_call(slides, subtypes.classes, subtypes.pooling)
+        row |= {name: value for name, value in pooled.items() if name.startswith("subtype_")}
+        row["subtype"] = pooled.get("category") or UNDETERMINED
+    return row
+
+
+def roll_up(
+    cohort: list[Row], classes: list[str], rule: Rule, subtypes: Description | None = None
+) -> list[Row]:
+    """A slide without a patient has a row of its own. ``subtypes`` is a model that pools foci."""
     by_patient = defaultdict(list)
     for row in cohort:
         by_patient[row["patient"] or ("", row["id"])].append(row)
@@ -71,8 +122,7 @@ def roll_up(cohort: list[Row], classes: list[str], rule: CallRule) -> list[Row]:
             "patient": slides[0]["patient"],
             "slides": len(slides),
             "slides_called": sum(slide["status"] == "ok" for slide in slides),
-            **_measurements(slides, classes),
-            **_call(slides, classes, rule.tiers[-1]),
+            **_patient(slides, classes, rule, subtypes),
             **rule.thresholds,
         }
         for slides in by_patient.values()

@@ -10,7 +10,7 @@ _USUAL_NAMES = {
 _NO_COLUMN = "none"
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
@@ -21,7 +21,7 @@ def stand_in_columns(
     chosen = {}
     for pair in named:
         role, _, column = (part.strip() for part in pair.partition(":"))
-        found = [name for name in header if name and _key(name) == _key(column)]
+        found = [name for name in header if name and column_key(name) == column_key(column)]
         if role.casefold() not in _USUAL_NAMES or not column:
             problems.append(f"columns={pair} is not patient:COLUMN or label:COLUMN.")
         elif len(found) != 1 and column.casefold() != _NO_COLUMN:
@@ -31,8 +31,8 @@ def stand_in_columns(
     for role, pattern in _USUAL_NAMES.items():
         if role in chosen or role in header:
             continue
-        found = [name for name in header if re.fullmatch(pattern, _key(name))]
-        found = [name for name in found if _key(name).startswith(role)] or found
+        found = [name for name in header if re.fullmatch(pattern, column_key(name))]
+        found = [name for name in found if column_key(name).startswith(role)] or found
         if len(found) > 1:
             problems.append(
                 f"{' and '.join(found)} could each be the {role}. Say which, as in "

@@ -1,10 +1,8 @@
 """The demo slide, assembled from the H&E picture that the tiatoolbox package carries."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 from pachi.datasets.discovery import Slide
-from pachi.errors import JobError
 
 DEMO_FINGERPRINT = "demo-1"
 DEMO_MPP = 0.5
@@ -21,20 +19,16 @@ def demo_slide(folder: Path) -> Slide:
 
 def write_demo(path: Path) -> None:
     import numpy as np
-    from PIL import Image
 
+    from pachi._plumbing.pixels import sample_picture
     from pachi.slides.pyramid import write_pyramid
 
-    # Found without importing tiatoolbox, which is slow and needs libGL.
-    package = find_spec("tiatoolbox")
-    if not package or not package.origin:
-        raise JobError("The demo is made from a picture in tiatoolbox, which is not installed.")
-    picture = Image.open(Path(package.origin).parent / "data" / "target_image.png").convert("RGB")
-    side, margin = picture.width, picture.width // 2
+    picture = sample_picture()
+    side, margin = len(picture), len(picture) // 2
     shape = len(_LAYOUT) * side + 2 * margin, len(_LAYOUT[0]) * side + 2 * margin, 3
     pixels = np.full(shape, 244, np.uint8)
     for row, column in np.argwhere(np.array([list(line) for line in _LAYOUT]) == "#"):
         # Mirrored, so that neighbours meet without a seam.
-        piece = np.asarray(picture)[:: 1 - 2 * (row % 2), :: 1 - 2 * (column % 2)]
+        piece = picture[:: 1 - 2 * (row % 2), :: 1 - 2 * (column % 2)]
         pixels[margin + row * side :, margin + column * side :][:side, :side] = piece
     write_pyramid(path, pixels, DEMO_MPP)

@@ -14,6 +14,7 @@ from typing import IO
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+import pachi
 from pachi._plumbing.files import file_digest, remove
 from pachi._plumbing.progress import progress
 from pachi.errors import JobError
@@ -60,7 +61,8 @@ def _size(path: Path) -> int:
 
 def _continue(url: str, path: Path) -> None:
     try:
-        response = urlopen(Request(url, headers={"Range": f"bytes={_size(path)}-"}), timeout=60)
+        headers = {"Range": f"bytes={_size(path)}-", "User-Agent": f"pachi/{pachi.__version__}"}
+        response = urlopen(Request(url, headers=headers), timeout=60)
     except HTTPError as error:
         if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # Nothing is left to fetch.

@@ -35,6 +35,11 @@ def _files(path: str) -> Iterator[File]:
             yield from _files(os.path.join(path, name))
 
 
+def _files_of(slide: Slide) -> list[File]:
+    paths = [slide.path, *filter(os.path.exists, slide.parts)]
+    return [file for path in paths for file in _files(path)]
+
+
 def _spread(last: int, count: int) -> list[int]:
     return sorted({last * step // (count - 1) for step in range(count)})
 
@@ -58,14 +63,22 @@ def fingerprint(slide: Slide, samples: Samples | None = None) -> tuple[str, int]
     """
     samples = samples or Samples()
     try:
-        paths = [slide.path, *filter(os.path.exists, slide.parts)]
-        files = [file for path in paths for file in _files(path)]
+        files = _files_of(slide)
         identity = digest([(s.st_ino, s.st_ctime_ns, s.st_size, path) for path, s in files])
         content = samples.used[identity] = samples.known.get(identity) or _sample(files)
     except OSError:
         return UNREACHABLE, 0
     entries = [(status.st_size, status.st_mtime_ns) for _, status in files]
     return digest(entries, content), sum(size for size, _ in entries)
+
+
+def content_id(slide: Slide) -> str:
+    """The same for every copy of a slide, whatever its name and time. Empty if it is gone."""
+    try:
+        files = _files_of(slide)
+        return digest([status.st_size for _, status in files], _sample(files))
+    except OSError:
+        return ""
 
 
 def patch_fingerprints(patches: Sequence[Patch]) -> list[tuple[str, tuple[str, int]]]:

@@ -1,7 +1,7 @@
 """Matching the class names that users type."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pachi.errors import refuse
 
@@ -18,8 +18,8 @@ def match_class(label: str, classes: Collection[str]) -> str | None:
 IGNORE = "ignore"
 
 
-def read_renames(pairs: Sequence[str]) -> dict[str, str]:
-    """The `labels` setting, by ``class_key``. Each of its items is `old:new`."""
+def read_renames(pairs: Sequence[str], key: Callable[[str], str] = class_key) -> dict[str, str]:
+    """The `labels` setting, by ``key``. Each of its items is `old:new`."""
     parts = [[name.strip() for name in pair.rpartition(":")[::2]] for pair in pairs]
     problems = [
         f"{pair!r} is not old:new, such as IDC:invasive."
@@ -28,7 +28,7 @@ def read_renames(pairs: Sequence[str]) -> dict[str, str]:
     ]
     renames: dict[str, str] = {}
     for old, new in parts:
-        if renames.setdefault(class_key(old), new) != new:
+        if renames.setdefault(key(old), new) != new:
             problems.append(f"{old} is given two new names.")
     refuse("labels", problems)
     return renames

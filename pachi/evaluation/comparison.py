@@ -9,6 +9,7 @@ import pandas as pd
 from pachi._plumbing.pixels import Array
 from pachi.errors import InputError
 from pachi.evaluation.metrics import auc, resampled
+from pachi.evaluation.outcomes import UNORDERED_OUTCOMES
 from pachi.store.results import open_results, read_table
 
 _SHARES = {  # What is counted, and among which slides.
@@ -26,9 +27,10 @@ def _figures(slides: dict[str, Array], weights: Array) -> dict[str, float]:
         )
 
     tumour, everyone = slides["is_tumour"] == "true", np.ones(len(weights), bool)
+    is_ordered = not np.isin(slides["outcome"], UNORDERED_OUTCOMES).any()
     return {
         **{
-            name: share(slides["outcome"] == outcome, tumour == among)
+            name: share(slides["outcome"] == outcome, is_ordered & (tumour == among))
             for name, (outcome, among) in _SHARES.items()
         },
         "Left for review": share(slides["category"] == "", everyone),

@@ -9,6 +9,8 @@ from pachi._plumbing.pixels import Array
 
 CALIBRATION_BINS = 10
 RESAMPLES = 200
+# A class is named where so many held-out patients were right this often, and surely that often.
+MIN_PATIENTS, MIN_PRECISION, MIN_LOWER_BOUND = 4, 0.8, 0.65
 METRICS = (
     *("accuracy", "accuracy_one_vs_rest", "balanced_accuracy", "sensitivity", "specificity"),
     *("precision", "f1", "auc", "calibration_error"),
@@ -98,3 +100,22 @@ def with_intervals(
     truth: Array, probabilities: Array, groups: Array, predicted: Array | None = None
 ) -> dict[str, tuple[float, float, float]]:
     return dict(resampled(lambda weights: scores(truth, probabilities, predicted, weights), groups))
+
+
+def _wilson_lower(share: float, count: int) -> float:
+    z = 1.645
+    spread = z * np.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
+    return float((share + z**2 / (2 * count) - spread) / (1 + z**2 / count))
+
+
+def reliable_confidence(
+    confidence: Array, right: Array, patients: Array, weights: Array | None = None
+) -> float | None:
+    """The lowest confidence from which held-out answers were reliably right, if there is one."""
+    weights = np.ones(len(right)) if weights is None else weights
+    for level in np.arange(0.5, 0.96, 0.05):
+        if (count := len(set(patients[(named := confidence >= level)]))) >= MIN_PATIENTS:
+            share = min(1.0, float(np.average(right[named], weights=weights[named])))
+            if share >= MIN_PRECISION and _wilson_lower(share, count) >= MIN_LOWER_BOUND:
+                return round(float(level), 2)
+    return None

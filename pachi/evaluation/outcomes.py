@@ -13,6 +13,7 @@ OUTCOMES = {
     True: ("found", "tumour_for_review", "missed"),
     False: ("false_alarm", "clear_for_review", "cleared"),
 }
+UNORDERED_OUTCOMES = ("right", "no_call", "wrong")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Case:
 def judged(
     name: str, patient: str, truth: str, category: str, score: float | None, tumour: Sequence[str]
 ) -> Case:
+    """``tumour`` is empty for classes without an order, where a call is only right or wrong."""
+    if not tumour:
+        outcome = "no_call" if not category else "right" if category == truth else "wrong"
+        return Case(name, patient, truth, category, None, False, outcome)
     answer = 0 if category in tumour else 2 if category else 1
     return Case(
         name, patient, truth, category, score, truth in tumour, OUTCOMES[truth in tumour][answer]
@@ -39,6 +44,8 @@ def judged(
 
 def counts(cases: Sequence[Case]) -> dict[str, int]:
     found = Counter(case.outcome for case in cases)
+    if found.keys() <= set(UNORDERED_OUTCOMES):
+        return {"labelled": len(cases)} | {name: found[name] for name in UNORDERED_OUTCOMES}
     totals = {
         "tumour": sum(c.is_tumour for c in cases),
         "clear": sum(not c.is_tumour for c in cases),
@@ -62,10 +69,15 @@ def by_class(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, ob
 def patient_truths(
     slides: Sequence[tuple[str, str]], classes: Sequence[str], tumour: Sequence[str]
 ) -> dict[str, str]:
-    """Each patient's most severe label, unless an unlabelled slide might hold tumour."""
+    """Each patient's most severe label, unless an unlabelled slide might hold tumour.
+
+    Without an order of classes, only a patient whose labels agree has one.
+    """
     labels = defaultdict(set)
     for patient, truth in slides:
         labels[patient].add(truth)
+    if not tumour:
+        return {p: max(said) for p, said in labels.items() if p and len(said - {""}) == 1}
     worst = {
         p: max(said - {""}, key=classes.index) for p, said in labels.items() if p and any(said)
     }

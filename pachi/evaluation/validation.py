@@ -48,7 +48,8 @@ def _write_tables(
     write_csv(folder / "disagreements.csv", wrong, SLIDE_COLUMNS)
     write_csv(folder / "counts.csv", [{"of": of, **row} for of, row in found.counts.items()])
     write_csv(folder / "classes.csv", found.classes)
-    write_csv(folder / "review_curve.csv", review_curve(slides))
+    if "tumour_auc" in found.metrics:
+        write_csv(folder / "review_curve.csv", review_curve(slides))
     write_csv(
         folder / "metrics.csv",
         [
@@ -91,9 +92,10 @@ def validate(
     scores = np.array([probabilities[n] or [1 / len(classes)] * len(classes) for n in chosen])
     metrics = with_intervals(truth, scores, patients_of(slides), called)
     positive, score = np.array([slide.is_tumour for slide in slides]), review_scores(slides)
-    metrics |= resampled(
-        lambda weights: {"tumour_auc": auc(positive, score, weights)}, patients_of(slides)
-    )
+    if tumour:
+        metrics |= resampled(
+            lambda weights: {"tumour_auc": auc(positive, score, weights)}, patients_of(slides)
+        )
     levels = {"slides": counts(slides)} | ({"patients": counts(people)} if people else {})
     found = Validation(levels, by_class(slides, classes), metrics, {})
     with atomic_write(folder) as partial:

@@ -1,19 +1,21 @@
 """model.json: all that a trained model knows about itself, so that no setting can disagree."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pachi._plumbing.files import digest
 from pachi.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SHIPPED_MODELS = ("default", "paper")
 DEFAULT_MODEL = Path(__file__).parent / "default"
 DESCRIPTION_FILE = "model.json"
 HEADS_FILE = "heads.safetensors"
+INT8_FILE = "int8.safetensors"
 BACKBONES_FOLDER = "backbones"  # Of a fine-tuned model, laid out as a weights= folder is.
 THRESHOLDS = ("min_confidence", "min_area_mm2", "min_fraction", "focus_confidence")
 CATEGORY, SUBTYPE = "category", "subtype"
@@ -59,6 +61,10 @@ class CallRule:
         return replace(rule, focus_confidence=min(rule.focus_confidence, rule.confidence[-1]))
 
     @property
+    def tumour(self) -> list[str]:
+        return self.tiers[-1]
+
+    @property
     def thresholds(self) -> dict[str, float]:
         """Under the names of their settings, as the tables record them."""
         values = self.confidence[-1], self.min_area_mm2, self.min_fraction, self.focus_confidence
@@ -74,6 +80,56 @@ class CallRule:
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How a slide-level model calls a slide; see ``pachi.aggregate.attention``."""
+
+    target: str  # The column of the sheet that it learnt.
+    labels: list[str]  # The `labels` setting that it was trained with.
+    tumour_only: bool  # It pools the default model's foci alone, and its class is their subtype.
+    min_confidence: float | None  # From which a class is named. None if that was never reliable.
+
+    def overridden(self, thresholds: Mapping[str, float | None]) -> "Pooling":
+        given = thresholds.get("min_confidence")
+        return self if given is None else replace(self, min_confidence=given)
+
+    @property
+    def tumour(self) -> list[str]:
+        """Its classes have no order."""
+        return []
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        return {"min_confidence": self.min_confidence}
+
+
+Rule = CallRule | Pooling
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """The slides and patients that a model was trained on, as salted hashes."""
+
+    salt: str
+    hashes: list[str]
+
+    def _hashes(self, contents: Iterable[str], patients: Iterable[str]) -> set[str]:
+        names = [f"slide {content}" for content in contents if content]
+        names += [f"patient {patient.casefold()}" for patient in patients if patient]
+        return {digest(self.salt, name) for name in set(names)}
+
+    def including(self, contents: Iterable[str], patients: Iterable[str]) -> "TrainedOn":
+        """``contents`` are slides' ``content_id``."""
+        return TrainedOn(self.salt, sorted({*self.hashes, *self._hashes(contents, patients)}))
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return set(self.hashes)
+
+    def has(self, content: str = "", patient: str = "") -> bool:
+        return not self._known.isdisjoint(self._hashes([content], [patient]))
+
+
+@dataclass(frozen=True)
 class Description:
     name: str
     backbones: dict[str, str]  # Name to SHA-256 of the weights, in the order of their channels.
@@ -84,6 +140,9 @@ class Description:
     tasks: dict[str, Task]
     call: CallRule | None
     finetuned: bool = False  # Its backbones' weights are its own, and lie in its folder.
+    pooling: Pooling | None = None  # For a slide-level model.
+    int8: dict[str, Any] | None = None  # The checksum of its ranges, and what int8 did in a check.
+    trained_on: TrainedOn | None = None  # Formats 1 and 2 did not record it.
 
     @property
     def classes(self) -> list[str]:
@@ -120,6 +179,10 @@ class Description:
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
+    def for_stores(self) -> dict[str, Any]:
+        """Without the list of training slides, which each of thousands of stores would repeat."""
+        return replace(self, trained_on=None).to_json()
+
 
 def _call_of_format_1(call: dict[str, Any]) -> dict[str, Any]:
     """It had a limit on the training distance, and no foci."""
@@ -139,7 +202,8 @@ def parse_description(fields: dict[str, Any], source: object) -> Description:
         if version == 1 and fields["call"]:
             fields["call"] = _call_of_format_1(fields["call"])
         fields["tasks"] = {name: Task(**task) for name, task in fields["tasks"].items()}
-        fields["call"] = fields["call"] and CallRule(**fields["call"])
+        for name, kind in {"call": CallRule, "pooling": Pooling, "trained_on": TrainedOn}.items():
+            fields[name] = fields.get(name) and kind(**fields[name])
         return Description(**fields)
     except (KeyError, TypeError) as error:
         raise InputError(f"{source} is not a pachi model description: {error}") from error
@@ -161,6 +225,13 @@ def read_description(folder: Path) -> Description:
             f"{folder} is not a trained model ({error}). Name the folder that `train` made, "
             "such as results/models/custom."
         ) from error
+
+
+def read_tile_model(folder: Path, use: str) -> Description:
+    """Raises InputError for a slide-level model, which cannot serve that ``use``."""
+    if (model := read_description(folder)).pooling:
+        raise InputError(f"{model.name} is a model of whole slides, so it cannot {use}.")
+    return model
 
 
 def weights_folder(model: Path | None, pretrained: Path | None) -> Path | None:

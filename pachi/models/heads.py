@@ -55,7 +55,7 @@ class Heads(nn.Module):
         return ((maps.mean(dim=(2, 3)) - self.training_mean) / self.training_std).abs().mean(dim=1)
 
 
-def save_heads(heads: Heads, folder: Path) -> str:
+def save_heads(heads: nn.Module, folder: Path) -> str:
     """Write the weights, and return their SHA-256."""
     path = folder / HEADS_FILE
     # The embeddings are four fifths of the size, so they are stored in half precision.
@@ -68,13 +68,16 @@ def save_heads(heads: Heads, folder: Path) -> str:
     return file_digest(path)
 
 
-def load_heads(folder: Path) -> Heads:
-    description = read_description(folder)
+def head_weights(folder: Path) -> dict[str, Tensor]:
     path = folder / HEADS_FILE
-    if not path.is_file() or file_digest(path) != description.heads_sha256:
+    if not path.is_file() or file_digest(path) != read_description(folder).heads_sha256:
         raise InputError(f"{path} is missing or is not the file that model.json describes.")
+    return load_file(path)
+
+
+def load_heads(folder: Path) -> Heads:
+    description, state = read_description(folder), head_weights(folder)
     heads = Heads(description.channels, description.tasks)
-    state = load_file(path)
     heads.anchors = state.setdefault("anchors", heads.anchors).float()  # Format 1 has none.
     heads.load_state_dict(state)
     return heads

@@ -1,87 +1,17 @@
 """DEEP_Pachi: pretrained backbones, then two Swin blocks over their joined feature maps."""
 
-import copy
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-import timm
 import torch
-from timm.models._hub import save_for_hf
 from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pachi._plumbing.sizes import TILE_PX
+from pachi._plumbing.sizes import MAP_SIDE
+from pachi.models.backbone import Backbone, Backbones
 from pachi.models.weights import PAPER_BACKBONES, find_weights
 
-MAP_SIDE = 7
 WIDTH = 64
-
-
-class Backbone(nn.Module):
-    """One timm model, frozen at first, from N x 3 x 224 x 224 in [0, 1] to N x C x 7 x 7."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, name: str, weights: Path | None) -> None:
-        """Without a ``weights`` file, the weights are random."""
-        super().__init__()
-        source = f"local-dir:{weights.parent}" if weights else name
-        net: Any = timm.create_model(source, pretrained=weights is not None, num_classes=0)
-        self.net = net
-        config = self.net.pretrained_cfg
-        if config.get("fixed_input_size") and config["input_size"][-1] != TILE_PX:
-            self.net.set_input_size(img_size=TILE_PX)
-        if isinstance(self.net, timm.models.VGG):
-            net.pre_logits = nn.Identity()  # 120 million parameters past the feature map.
-        self.channels: int = self.net.num_features
-        self.register_buffer("mean", torch.tensor(config["mean"]).view(1, 3, 1, 1), False)
-        self.register_buffer("std", torch.tensor(config["std"]).view(1, 3, 1, 1), False)
-        self.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> "Backbone":
-        """Frozen means that batch statistics stay fixed too."""
-        return super().train(False)
-
-    def unfreeze(self, frozen_share: float) -> None:
-        """Let all but that share of the layers learn. The first ones cost most and change least."""
-        matcher = self.net.group_matcher(coarse=False)
-        layer_of = timm.models.group_parameters(self.net, matcher, reverse=True)
-        first = frozen_share * max(layer_of.values(), default=0)
-        for name, values in self.net.named_parameters():
-            values.requires_grad_(layer_of.get(name, first) >= first)
-
-    def save(self, folder: Path) -> None:
-        """As the hub lays a model out, in half precision."""
-        net = copy.deepcopy(self.net).to(torch.half, memory_format=torch.contiguous_format)
-        save_for_hf(net, str(folder), safe_serialization=True)
-        for path in folder.iterdir():
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
-
-    def forward(self, images: Tensor) -> Tensor:
-        maps: Tensor = self.net.forward_features((images - self.mean) / self.std)
-        if maps.ndim == 3:
-            tokens = maps[:, getattr(self.net, "num_prefix_tokens", 0) :]
-            side = round(int(tokens.shape[1]) ** 0.5)
-            maps = tokens.transpose(1, 2).reshape(-1, self.channels, side, side)
-        elif maps.shape[1] != self.channels:
-            maps = maps.permute(0, 3, 1, 2)
-        if maps.shape[-1] != MAP_SIDE:
-            maps = functional.interpolate(maps, (MAP_SIDE, MAP_SIDE), mode="bilinear")
-        return maps
-
-
-class Backbones(nn.ModuleList):
-    """Several backbones, their maps joined along the channels."""
-
-    @property
-    def channels(self) -> int:
-        return sum(backbone.channels for backbone in self if isinstance(backbone, Backbone))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return torch.cat([backbone(images) for backbone in self], dim=1)
 
 
 class SwinHead(nn.Module):

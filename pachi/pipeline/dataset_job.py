@@ -8,7 +8,7 @@ from pachi.config import Settings, defaults
 from pachi.datasets.fingerprint import patch_fingerprints
 from pachi.datasets.patches import read_patches
 from pachi.errors import InputError
-from pachi.models.description import read_description
+from pachi.models.description import read_description, read_tile_model
 from pachi.pipeline.freshness import RESULTS_VERSION
 from pachi.pipeline.targets import benchmark_dataset, unused
 from pachi.store.ownership import Product, refuse_obstacles
@@ -84,5 +84,5 @@ class DatasetJob:
         if not settings.patches:
             raise InputError("No patches were named. Pass --config patches=PATH.")
         data = patch_fingerprints(read_patches(Path(settings.patches), settings.mpp))
-        model = read_description(settings.model_folder).to_json()
+        model = read_tile_model(settings.model_folder, "classify patches").to_json()
         return digest(RESULTS_VERSION, data, model, settings.mpp, settings.weights)

@@ -6,6 +6,7 @@ from pathlib import Path
 from pachi._plumbing.files import digest, read_json, remove, write_json
 from pachi.config import Settings, defaults
 from pachi.datasets.discovery import Slide
+from pachi.datasets.folders import STATE_FOLDER
 from pachi.errors import JobError
 from pachi.models.description import parse_description
 from pachi.pipeline.freshness import RunConfig, SlideJob
@@ -13,7 +14,7 @@ from pachi.store.layout import Layout
 
 PLAN_FILE = "plan.json"
 # For estimates only: the tile job holds to the budget if they are wrong.
-TILE_BYTES_PER_FILE_BYTE = 3
+TILE_BYTES_PER_FILE_BYTE = 3.6  # At 1 µm/px.
 LARGE_SECTION_MM2 = 400
 
 
@@ -39,8 +40,8 @@ class Plan:
         """Where this results folder's temporary tiles go."""
         settings = self.run.settings
         if settings.scratch:
-            return Path(settings.scratch) / f"pachi-{digest(settings.results)}"
-        return settings.layout.state / "tiles"
+            return Path(settings.scratch) / f"pachi-{digest(str(self.run.layout.state))}"
+        return self.run.layout.state / "tiles"
 
     def tile_folder(self, batch: int) -> Path:
         return self.scratch / f"{self.run.number}-{batch}"
@@ -52,7 +53,7 @@ class Plan:
         """From the file's size, but a scan of gigabytes holds no more tissue than fits on glass."""
         assert self.run.model.mpp
         most = int(3 * LARGE_SECTION_MM2 * 1e6 / self.run.model.mpp**2)
-        return min(TILE_BYTES_PER_FILE_BYTE * job.size, most)
+        return min(int(TILE_BYTES_PER_FILE_BYTE * job.size / self.run.model.mpp**2), most)
 
 
 def last_number(layout: Layout) -> int:
@@ -72,7 +73,11 @@ def save_plan(plan: Plan) -> None:
     """Earlier runs keep only the markers that finished files name as their inputs."""
     run = plan.run
     saved = vars(plan) | {
-        "run": {"settings": asdict(run.settings), "model": run.model.to_json()},
+        "run": {
+            "settings": asdict(run.settings),
+            "model": run.model.to_json(),
+            "subtype_model": run.subtype_model and run.subtype_model.to_json(),
+        },
         "batches": list(map(vars, plan.batches)),
         "work": [vars(job) | {"slide": vars(job.slide)} for job in plan.jobs],
     }
@@ -88,12 +93,15 @@ def load_plan(folder: Path) -> Plan:
     """The results folder is the one that ``folder`` lies in, even if it has been moved."""
     if not (saved := read_json(folder / PLAN_FILE)):
         raise JobError(f"The plan in {folder} is gone: a later run has taken over.")
-    settings = saved["run"]["settings"] | {"results": str(folder.parents[2])}
+    state = next(parent for parent in folder.parents if parent.name == STATE_FOLDER)
+    settings = saved["run"]["settings"] | {"results": str(state.parent)}
     if len(settings) < len(fields(Settings)):  # Saved by an earlier release.
         settings = defaults() | settings
     model = parse_description(saved["run"]["model"], folder)
+    subtypes = saved["run"].get("subtype_model")
+    subtypes = subtypes and parse_description(subtypes, folder)
     return Plan(
-        RunConfig(Settings(**settings), model, int(folder.name)),
+        RunConfig(Settings(**settings), model, int(folder.name), subtypes),
         [SlideJob(**job | {"slide": Slide(**job["slide"])}) for job in saved["work"]],
         [Batch(**batch) for batch in saved["batches"]],
         *(saved[name] for name in ("window", "batch_bytes", "gpus", "on_cluster", "redo")),

@@ -17,8 +17,10 @@ from pachi.datasets.discovery import Slide, find_slides
 from pachi.datasets.fingerprint import UNREACHABLE, Samples, fingerprint
 from pachi.errors import InputError, refuse
 from pachi.models.engines.devices import gpu_count
-from pachi.pipeline.freshness import RunConfig, SlideJob, slide_model
+from pachi.pipeline.embeddings import embedding_layout, embedding_run
+from pachi.pipeline.freshness import RunConfig, SlideJob, classifying_run
 from pachi.pipeline.plan import PLAN_FILE, Batch, Plan, last_number, next_number, save_plan
+from pachi.store.layout import Layout
 from pachi.store.ownership import cohort_product, refuse_obstacles
 
 MAX_BATCH_SLIDES = 100
@@ -27,8 +29,7 @@ BUDGET_GB_PER_BATCH = 10
 LOCAL_WINDOW, CLUSTER_WINDOW = 3, 32
 
 
-def _refuse_demo_over_a_cohort(settings: Settings) -> None:
-    layout = settings.layout
+def _refuse_demo_over_a_cohort(layout: Layout) -> None:
     last = read_json(layout.runs / str(last_number(layout)) / PLAN_FILE)
     if slides := last.get("run", {}).get("settings", {}).get("slides"):
         raise InputError(
@@ -53,13 +54,16 @@ class Planner:
         reclassify: bool = False,
         rereport: Collection[str] | bool = False,
         number: int | None = None,
+        embeds: bool = False,
     ) -> None:
         """``rereport`` is true for every slide, or holds the ids of some."""
-        layout = settings.layout
+        layout = embedding_layout(settings) if embeds else settings.layout
         gpus = 0 if settings.device == "cpu" else 1 if on_cluster else gpu_count()
         if on_cluster and gpus:
             settings = replace(settings, device="cuda")  # A job that asks for one needs it.
-        run = RunConfig(settings, slide_model(settings), number or next_number(layout))
+        run = (embedding_run if embeds else classifying_run)(
+            settings, number or next_number(layout)
+        )
         self._samples_file = layout.state / "samples.json"
         self._samples = Samples(read_json(self._samples_file))
         jobs = self._find_jobs(run)
@@ -72,7 +76,7 @@ class Planner:
         forced = self.receipts if reclassify or rereport is True else rereport or ()
         # The place of each slide that is not current, and whether it must be classified.
         self.due = {
-            job.id: (place, reclassify or not run.is_classified(job))
+            job.id: (place, not run.model.pooling and (reclassify or not run.is_classified(job)))
             for place, job in enumerate(jobs)
             if job.id in forced or not run.is_reported(job, self.receipts[job.id])
         }
@@ -87,12 +91,12 @@ class Planner:
     def _find_jobs(self, run: RunConfig) -> list[SlideJob]:
         settings = run.settings
         if not settings.slides:
-            _refuse_demo_over_a_cohort(settings)
+            _refuse_demo_over_a_cohort(run.layout)
             return [run.job(demo_slide(settings.layout.state), DEMO_FINGERPRINT, 0)]
         if settings.layout.root.exists() and settings.layout.root.samefile(settings.slides):
             raise InputError(f"results={settings.results} is the folder of slides. Name another.")
         slides = find_slides(Path(settings.slides), settings.columns)
-        run.truth(slides)  # A label that names no class stops the run here, before any work.
+        run.check_labels(slides)
         jobs = [run.job(slide, *fingerprint(slide, self._samples)) for slide in slides]
         # Links into a file system that is down must not turn a finished cohort into a failed one.
         if all(job.fingerprint == UNREACHABLE for job in jobs):
@@ -103,15 +107,21 @@ class Planner:
     def _refuse_obstacles(self) -> None:
         run, jobs = self.plan.run, self.plan.jobs
         products = [run.product(jobs[place]) for place, _ in self.due.values()]
-        products.append(cohort_product(run.settings.layout))
+        products.append(cohort_product(run.layout))
         refuse_obstacles(products, _input_files(run.settings, [job.slide for job in jobs]))
 
     @cached_property
     def tables_are_current(self) -> bool:
         run = self.plan.run
-        return not self.due and cohort_product(run.settings.layout).is_current(
+        return not self.due and cohort_product(run.layout).is_current(
             run.cohort_key(self.plan.jobs, list(self.receipts.values()))
         )
+
+    def to_be_pooled(self) -> list[str]:
+        """The due slides whose embeddings a slide-level model needs."""
+        plan, run = self.plan, self.plan.run
+        jobs = [plan.jobs[place] for place, _ in self.due.values()] if run.pooling_model else []
+        return [j.id for j in jobs if run.subtype_model or plan.redo or not run.is_classified(j)]
 
     def request(self, slide_id: str) -> int:
         """Put a due slide in a batch, and return that batch's number."""

@@ -10,7 +10,7 @@ import pandas as pd
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import InputError, JobError
-from pachi.models.description import model_folder, read_description
+from pachi.models.description import model_folder, read_tile_model
 from pachi.models.engines.base import Engine
 from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
@@ -24,7 +24,7 @@ class TrainedModel:
 
     def __init__(self, folder: Path, compute: Compute) -> None:
         self.folder, self._compute = folder, compute
-        self.description = read_description(folder)
+        self.description = read_tile_model(folder, "classify tiles. Run it with slides=")
 
     @cached_property
     def _engine(self) -> Engine:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pachi._plumbing.sizes import TILE_BYTES
+from pachi.models.encoders import bare_name
 from pachi.pipeline.invocation import Invocation
 from pachi.pipeline.plan import Plan
 
@@ -20,6 +21,8 @@ MEMORY_MB = {  # For the job, and for each thread.
     "report": (500, 600),
     "dataset": (6000, 600),
 }
+# For the largest listed encoders, which have 1.1 billion weights.
+ENCODER_MB, ENCODER_SLOWDOWN = 16_000, {"classify": 12, "feed": 3}
 
 
 class Resources:
@@ -29,6 +32,9 @@ class Resources:
     def _work(self, stage: str) -> str:
         return "feed" if stage == "classify" and self._plan().gpus else stage
 
+    def _has_encoder(self) -> bool:
+        return any(name != bare_name(name) for name in self._plan().run.model.backbones)
+
     def threads(self, stage: str) -> Callable[[Any], int]:
         def count(wildcards: Any) -> int:
             if self._invocation.on_cluster:
@@ -36,8 +42,7 @@ class Resources:
             cores = self._invocation.cores
             if stage == "dataset" or not (gpus := self._plan().gpus):
                 return cores
-            feeding = max(1, min(CLUSTER_THREADS["feed"], cores // (4 * gpus)))
-            return feeding if stage == "classify" else max(1, cores - feeding * gpus)
+            return max(1, cores // gpus)
 
         return count
 
@@ -58,6 +63,10 @@ class Resources:
 
         def megabytes(wildcards: Any, threads: int, attempt: int) -> int:
             fixed, each = MEMORY_MB[self._work(stage)]
+            if stage == "classify" and self._has_encoder():
+                fixed += ENCODER_MB
+            if stage == "report" and self._plan().run.pooling_model:
+                each *= 2  # It holds a slide's embeddings.
             if stage in ("tile", "report"):  # A process for each slide.
                 threads = min(threads, len(self._plan().batches[int(wildcards.batch)].slides))
             return (fixed + each * threads) * attempt
@@ -68,6 +77,8 @@ class Resources:
             jobs = self._plan().batch_jobs(int(wildcards.batch))
             tiles = sum(map(self._plan().estimated_tile_bytes, jobs)) / TILE_BYTES
             seconds = tiles * CORE_SECONDS_PER_TILE.get(self._work(stage), 0) + 10 * len(jobs)
+            if stage == "classify" and self._has_encoder():
+                seconds *= ENCODER_SLOWDOWN[self._work(stage)]
             return (10 + math.ceil(seconds / threads / 60)) * attempt
 
         def local_gpus(wildcards: Any) -> int:

@@ -45,7 +45,7 @@ def raise_for_failures(table: Path) -> None:
     with table.open(encoding="utf-8", newline="") as file:
         slides = [SlideStatus(r["slide"], r["status"], r["reason"]) for r in csv.DictReader(file)]
     if failed := [slide for slide in slides if slide.status == "failed"]:
-        head = f"{len(failed):,} of {len(slides):,} slides failed. All the reports are written."
+        head = f"{len(failed):,} of {len(slides):,} slides failed. All the others are done."
         raise PachiError("\n".join([head, *_listed(failed, LISTED)]))
 
 

@@ -11,7 +11,7 @@ from pachi.training.inputs import BENCHMARKS
 # These say where and how to compute, so one config file may give them to every target.
 _MACHINE = (
     *("results", "weights", "device", "engine", "scratch", "tile_budget_gb", "parallel_batches"),
-    *("gpu_partition", "gres"),
+    *("cuda", "gpu_partition", "gres"),
 )
 _FITTING = ("recipe", "copies", "epochs", "seed")
 _FEATURES = ("backbones", "stain", "model_mpp")
@@ -27,7 +27,9 @@ USES = {
         *("exports", "keep_tiles", "keep_maps"),
     ),
     "patches": ("patches", "mpp", "model"),
+    "embed": ("slides", "mpp", "columns", "encoder", "model_mpp"),
     "train": (
+        *("target", "encoder", "tumour_only", "fold_by"),
         *("patches", "slides", "bach", "breakhis", "sources", "data", "labels", "mpp", "model"),
         *("name", "severity", "columns", "steps", "batch_size", *_FITTING, *_FEATURES),
     ),
@@ -38,6 +40,7 @@ USES = {
 
 def _in_words(targets: Collection[str]) -> str:
     words = {"slides": "classifying slides", "patches": "classifying patches"}
+    words |= {"embed": "embedding slides"}
     words |= {f"benchmark_{name}": "benchmarks" for name in BENCHMARKS if len(targets) > 1}
     return " or ".join(dict.fromkeys(words.get(target, target) for target in targets))
 

@@ -1,20 +1,27 @@
 """The tables and the page that span all slides."""
 
-from collections import Counter
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pachi._plumbing.csv_files import write_csv
 from pachi._plumbing.files import remove, write_text
+from pachi.aggregate.call import UNDETERMINED
 from pachi.aggregate.patients import patient_columns, roll_up
 from pachi.datasets.discovery import Slide, printable
 from pachi.datasets.reviews import Review
-from pachi.models.description import CATEGORY, CallRule, Description
-from pachi.reports.cohort_page import STATUSES, write_cohort_page
+from pachi.models.description import CATEGORY, SUBTYPE, Description, Rule
+from pachi.reports.cohort_page import write_cohort_page
 from pachi.reports.methods import methods_paragraph
 from pachi.reports.summary import result_columns
 from pachi.store.layout import Layout
+
+if TYPE_CHECKING:
+    from pachi.evaluation.validation import Validation
+
+log = logging.getLogger(__name__)
 
 FOCUS_COLUMNS = ["slide", "focus", "category", "score", "area_mm2", "diameter_mm", "x", "y"]
 
@@ -25,6 +32,8 @@ class CohortSlide:
     result: Mapping[str, Any]  # As ``write_slide_files`` gave it.
     truth: str = ""  # The class that its review or its label stands for.
     review: Review | None = None
+    subtype_truth: str = ""  # The same, for a model that pools foci.
+    trained_on: str = ""  # `slide` or `patient`, if the model has seen a labelled one.
 
 
 def _rows(slides: Sequence[CohortSlide], columns: list[str]) -> list[dict[str, Any]]:
@@ -47,40 +56,90 @@ def _rows(slides: Sequence[CohortSlide], columns: list[str]) -> list[dict[str, A
             "review": item.review.label if item.review else "",
             "review_note": item.review.note if item.review else "",
             "truth": item.truth,
+            "subtype_truth": item.subtype_truth,
+            "trained_on": item.trained_on,
             **{own[name]: text for name, text in item.slide.extra.items()},
         }
         for item in slides
     ]
 
 
+def _as_subtypes(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With the subtype in the category's place."""
+    return [
+        row
+        | {"truth": row.get("subtype_truth"), "tumour_score": None}
+        | {"category": "" if row.get("subtype") in (None, UNDETERMINED) else row["subtype"]}
+        for row in rows
+    ]
+
+
+def _validations(
+    folder: Path,
+    slides: Sequence[CohortSlide],
+    rows: list[dict[str, Any]],
+    patients: list[dict[str, Any]],
+    models: tuple[Description, Description | None],
+    rule: Rule,
+) -> dict[str, "Validation"]:
+    """By task. A slide that a model was trained on would flatter it, and is left out."""
+    unlabelled = {"truth": "", "subtype_truth": ""}
+    rows = [row | unlabelled if row["trained_on"] else row for row in rows]
+    remove(folder)
+    if not any(row["truth"] or row["subtype_truth"] for row in rows):
+        return {}
+    from pachi.evaluation.validation import validate
+
+    (model, subtypes), found = models, {}
+    if any(row["truth"] for row in rows):
+        chances = [item.result["probabilities"] for item in slides]
+        classes = model.tasks[CATEGORY].classes
+        found[CATEGORY] = validate(folder, rows, patients, chances, classes, rule.tumour)
+    if subtypes and any(row["subtype_truth"] for row in rows):
+        columns = [f"subtype_prob_{name}" for name in subtypes.classes]
+        chances = [[row[name] for name in columns if name in row] for row in rows]
+        tables = _as_subtypes(rows), _as_subtypes(patients)
+        found[SUBTYPE] = validate(folder / SUBTYPE, *tables, chances, subtypes.classes, [])
+    return found
+
+
+def _training_note(slides: Sequence[CohortSlide], model: Description) -> str:
+    labelled = sum(bool(item.truth or item.subtype_truth) for item in slides)
+    if seen := sum(bool(item.trained_on) for item in slides):
+        return (
+            f"Validation leaves out {seen:,} of {labelled:,} labelled slides, because the model "
+            "was trained on them or on their patients. The column trained_on marks them."
+        )
+    if labelled and not model.trained_on:
+        return f"{model.name} does not record what it was trained on, so validation may include it."
+    return ""
+
+
 def write_cohort_files(
     layout: Layout,
     model: Description,
-    rule: CallRule,
+    rule: Rule,
     slides: Sequence[CohortSlide],
     note: str = "",
-) -> str:
-    """Write ``layout.cohort_files``, and validation/ for labels. Returns counts by status."""
+    subtypes: Description | None = None,
+) -> None:
+    """Write ``layout.cohort_files``, and validation/ for labels."""
     classes, files = model.tasks[CATEGORY].classes, layout.cohort_files
-    columns = ["slide", "id", "patient", *result_columns(model, rule), "path", "label"]
-    columns += ["review", "review_note", "truth"]
+    columns = ["slide", "id", "patient", *result_columns(model, rule, subtypes), "path", "label"]
+    columns += ["review", "review_note", "truth", *["subtype_truth"] * bool(subtypes), "trained_on"]
     ours = len(columns)
     rows = _rows(slides, columns)
-    patients, validation = roll_up(rows, classes, rule), None
-    if any(item.truth for item in slides):
-        from pachi.evaluation.validation import validate
-
-        probabilities = [item.result["probabilities"] for item in slides]
-        validation = validate(
-            layout.root / "validation", rows, patients, probabilities, classes, rule.tiers[-1]
-        )
-    else:
-        remove(layout.root / "validation")
+    patients = roll_up(rows, classes, rule, subtypes)
+    validations = _validations(
+        layout.root / "validation", slides, rows, patients, (model, subtypes), rule
+    )
+    if caveat := _training_note(slides, model):
+        log.warning("%s", caveat)
     write_csv(files["cohort"], rows, columns)
-    write_csv(files["patients"], patients, patient_columns(classes, rule))
+    names = subtypes.classes if subtypes else []
+    write_csv(files["patients"], patients, patient_columns(classes, rule, names))
     foci = [{"slide": item.slide.name, **focus} for item in slides for focus in item.result["foci"]]
     write_csv(files["foci"], sorted(foci, key=lambda focus: -focus["score"]), FOCUS_COLUMNS)
-    write_text(files["methods"], methods_paragraph(model, rule, rows))
-    write_cohort_page(layout, model, rule, rows, columns[ours:], patients, validation, note)
-    found = Counter(row["status"] for row in rows)
-    return ", ".join(f"{found[status]:,} {status}" for status in STATUSES if found[status])
+    write_text(files["methods"], methods_paragraph(model, rule, rows, subtypes))
+    notes = list(filter(None, (note, caveat)))
+    write_cohort_page(layout, model, rule, rows, columns[ours:], patients, validations, notes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pachi._plumbing.colours import class_colours
 from pachi._plumbing.files import write_text
 from pachi.datasets.discovery import slide_id
-from pachi.models.description import CATEGORY, CallRule, Description
+from pachi.models.description import CATEGORY, Description, Rule
 from pachi.reports.html import render, write_page
 from pachi.store.layout import Layout
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 STATUSES = ("ok", "no_call", "no_tissue", "failed")
-_RESULT = ("tumour_score", "tumour_mm2", "largest_focus_mm", "call", "subtype")
+_RESULT = ("tumour_score", "tumour_mm2", "largest_focus_mm", "call", "probability", "subtype")
 _SLIDE_COLUMNS = ("slide", *_RESULT, "label", "review", "patient", "reason")
 _PATIENT_COLUMNS = ("patient", *_RESULT, "slides", "deciding_slide", "reason")
 
@@ -30,12 +30,18 @@ def _marks(row: Row) -> list[str]:
 
 
 def _table(
-    rows: Sequence[Row], columns: Sequence[str], searched: Sequence[str], linked: str
+    rows: Sequence[Row],
+    columns: Sequence[str],
+    searched: Sequence[str],
+    linked: str,
+    chances: Sequence[str],
 ) -> Row:
     """A row is its cells, then the id that it links to, its filters, and more text to search."""
     rows = [
         row
+        | ({"label": row.get("truth")} if chances else {})  # From the column that the model learnt.
         | {"call": row.get("category") or row["status"]}
+        | {"probability": max((row[name] for name in chances if name in row), default=None)}
         | ({"subtype": ""} if row.get("subtype") == "undetermined" else {})
         for row in rows
     ]
@@ -45,7 +51,7 @@ def _table(
         "rows": [
             [
                 *(None if row.get(name) == "" else row.get(name) for name in shown),
-                slide_id(row[linked]),
+                slide_id(str(row[linked])),
                 _marks(row),
                 " ".join(filter(None, map(row.get, searched))),
             ]
@@ -57,12 +63,12 @@ def _table(
 def write_cohort_page(
     layout: Layout,
     model: Description,
-    rule: CallRule,
+    rule: Rule,
     rows: list[Row],
     sheet_columns: list[str],
     patients: list[Row],
-    validation: "Validation | None",
-    note: str,
+    validations: "dict[str, Validation]",
+    notes: list[str],
 ) -> None:
     classes, files = model.tasks[CATEGORY].classes, layout.cohort_files
     named = [row for row in patients if row["patient"]]
@@ -70,9 +76,10 @@ def write_cohort_page(
     searched = [
         name for name in sheet_columns if not any(w in name.casefold() for w in ("file", "path"))
     ]
+    chances = [f"prob_{name}" for name in classes if model.pooling]
     tables = {
-        "slides": _table(rows, _SLIDE_COLUMNS, ["review_note", *searched], "slide"),
-        "patients": _table(named, _PATIENT_COLUMNS, [], "deciding_slide"),
+        "slides": _table(rows, _SLIDE_COLUMNS, ["review_note", *searched], "slide", chances),
+        "patients": _table(named, _PATIENT_COLUMNS, [], "deciding_slide", chances),
     }
     script = render("cohort.js", tables=tables, colours=class_colours(classes))
     write_text(files["script"], script)
@@ -82,11 +89,11 @@ def write_cohort_page(
         files["page"],
         "index.html",
         model,
-        note=note,
+        notes=notes,
         script=script,
         slides=len(rows),
         patients=len(named),
-        tumour=" or ".join(rule.tiers[-1]),
+        tumour=" or ".join(rule.tumour),
         filters={mark: found[mark] for mark in order if found[mark]},
-        validation=validation,
+        validations=validations,
     )

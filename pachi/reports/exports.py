@@ -17,7 +17,6 @@ from shapely.geometry import mapping
 from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
 from pachi._plumbing.files import atomic_write, write_text
 from pachi._plumbing.pixels import Array, import_tiatoolbox
-from pachi._plumbing.sizes import TILE_PX
 from pachi.aggregate.foci import Focus
 from pachi.models.description import CATEGORY
 from pachi.reports.outlines import focus_outline, tile_boxes
@@ -43,6 +42,8 @@ def _qupath_features(store: Predictions) -> list[dict[str, Any]]:
         name = classes[leading[tiles[0]]]
         measurements = _measurements(store, store["probabilities"][tiles].mean(axis=0))
         measurements["tissue_mm2"] = round(float(store.areas_mm2[tiles].sum()), 4)
+        if store.model.pooling:
+            measurements["attention"] = round(float(store["attention"][tiles].sum()), 6)
         classification = {"name": name, "color": ImageColor.getrgb(colours[name])}
         properties = {
             "objectType": kind,
@@ -159,21 +160,12 @@ def write_annotation_store(path: Path, store: Predictions) -> None:
 
 
 def write_features(path: Path, store: Predictions) -> None:
-    """The layout that CLAM and TRIDENT read."""
-    import h5py
+    from pachi.store.embeddings import new_embeddings
 
-    with atomic_write(path) as partial, h5py.File(partial, "w") as file:
-        file["features"] = store["features"]
-        file["coords"] = store["coords"]
-        file["coords"].attrs.update(
-            name=store.attributes["slide"],
-            patch_level=0,
-            patch_size=store.grid.step_x,
-            patch_size_level0=store.grid.step_x,
-            model_patch_size=TILE_PX,
-            model_mpp=store.model.mpp,
-        )
-        file["features"].attrs["encoder"] = "+".join(store.model.backbones)
+    features, name = store["features"], store.attributes["slide"]
+    about = name, store["coords"], features.shape[1], store.grid, store.model
+    with new_embeddings(path, *about) as dataset:
+        dataset[:] = features
 
 
 EXPORTERS: dict[str, Callable[[Path, Predictions], None]] = {

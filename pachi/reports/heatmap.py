@@ -9,9 +9,10 @@ import numpy as np
 import shapely
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
+from pachi._plumbing.colours import ATTENTION_COLOURS, FOCUS_COLOUR, class_colours
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array, resample
+from pachi.aggregate.attention import BAND_NAMES, attention_bands
 from pachi.aggregate.foci import SHOWN_FOCI, Focus
 from pachi.models.description import CATEGORY
 from pachi.reports.exclusions import EXCLUSION_COLOURS, EXCLUSION_NAMES, excluded_column
@@ -69,20 +70,29 @@ def _draw_foci(store: Predictions, foci: list[Focus], size: tuple[int, int]) -> 
     return picture
 
 
+def _painting(store: Predictions) -> tuple[Array, dict[str, str]]:
+    """Each tile's entry in a legend, and the entries' colours: its class, or its attention."""
+    if store.model.pooling:
+        bands = attention_bands(store["attention"]) if len(store) else np.zeros(0, int)
+        return bands, dict(zip(BAND_NAMES, ATTENTION_COLOURS, strict=True))
+    leading = store.probabilities(CATEGORY).argmax(axis=1) if len(store) else np.zeros(0, int)
+    return leading, class_colours(store.model.tasks[CATEGORY].classes)
+
+
 def draw_layers(store: Predictions, summary: Summary) -> Layers:
     grid = store.grid
     scale = min(PICTURE_PX / max(grid.columns, grid.rows), 128)
     size = max(1, round(grid.columns * scale)), max(1, round(grid.rows * scale))
     leading = np.zeros((grid.rows, grid.columns), np.uint8)
+    entries, colours = _painting(store)
     if summary.call:
-        leading[tuple(store.places.T)] = store.probabilities(CATEGORY).argmax(axis=1) + 1
+        leading[tuple(store.places.T)] = entries + 1
     # Excluded tiles are hatched, so that colour alone need not tell them from classes.
     hatch = np.add.outer(np.arange(size[1]), np.arange(size[0])) % 8 < 3
     excluded = (_spread(store["tile_status"], size).clip(Tile.USED) - Tile.USED) * hatch
     width_mm = grid.columns * grid.step_x * grid.mpp_x / 1000
     decade = 10 ** math.floor(math.log10(width_mm / 4))
     bar_mm = max(n * decade for n in (1, 2, 5) if n * decade <= width_mm / 3.99)
-    colours = class_colours(store.model.tasks[CATEGORY].classes)
     return Layers(
         Image.fromarray(resample(store["overview"], size)),
         _painted(_spread(leading, size), list(colours.values())),
@@ -95,23 +105,28 @@ def draw_layers(store: Predictions, summary: Summary) -> Layers:
 
 def legend(store: Predictions, summary: Summary) -> list[tuple[str, str, float, bool]]:
     """Each entry's name, colour and area, and whether it is an exclusion."""
-    colours = class_colours(store.model.tasks[CATEGORY].classes)
-    entries = [(name, c, summary.figures[f"area_{name}_mm2"], False) for name, c in colours.items()]
+    painted, colours = _painting(store)
+    areas = np.bincount(painted, store.areas_mm2 if len(store) else None, len(colours))
+    entries = [(*entry, float(a), False) for entry, a in zip(colours.items(), areas, strict=True)]
     for cause in EXCLUDED:
         if area := summary.figures[excluded_column(cause)]:
             entries.append((EXCLUSION_NAMES[cause], EXCLUSION_COLOURS[cause], area, True))
     return entries
 
 
-def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Layers) -> None:
-    # On grey tissue, so that pink and purple do not shift the classes' colours.
+def flattened(layers: Layers) -> Image.Image:
+    """On grey tissue, so that pink and purple do not shift the classes' colours."""
     picture = layers.tissue.convert("L").convert("RGBA")
     picture = Image.blend(
         picture, Image.alpha_composite(picture, layers.classes.convert("RGBA")), OPACITY
     )
     for layer in (layers.excluded, layers.foci):
         picture.alpha_composite(layer.convert("RGBA"))
-    entries = legend(store, summary)
+    return picture
+
+
+def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Layers) -> None:
+    picture, entries = flattened(layers), legend(store, summary)
     page = Image.new(
         "RGB",
         (picture.width + LEGEND_PX, max(picture.height + 40, 230 + 28 * len(entries))),

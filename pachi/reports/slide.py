@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pachi._plumbing.csv_files import write_csv
-from pachi.models.description import CallRule
+from pachi.models.description import SUBTYPE, Description, Rule
 from pachi.reports.exports import EXPORTERS, write_qupath
 from pachi.reports.heatmap import draw_layers, write_heatmap, write_no_heatmap
 from pachi.reports.slide_page import write_slide_page
-from pachi.reports.summary import focus_rows, summarise
+from pachi.reports.summary import focus_rows, summarise, with_subtype
 from pachi.store.predictions import Predictions
 
 REPORT_COLUMNS = [
@@ -20,18 +20,30 @@ REPORT_COLUMNS = [
 
 
 def write_slide_files(
-    name: str, store: Predictions, rule: CallRule, paths: Mapping[str, Path], note: str = ""
+    name: str,
+    store: Predictions,
+    rule: Rule,
+    paths: Mapping[str, Path],
+    note: str = "",
+    subtype_model: Description | None = None,
+    subtype_store: Predictions | None = None,
 ) -> tuple[list[str], dict[str, Any]]:
     """Write every report, and the exports in ``paths`` if the slide has tiles.
 
     Returns the kinds written, and the slide's result as JSON values, for the cohort's tables.
     """
-    summary = summarise(store, rule)
+    summary, subtype = summarise(store, rule), None
+    tasks = {task: (own.classes, summary.classes) for task, own in store.model.tasks.items()}
+    if subtype_model and subtype_model.pooling:
+        if summary.foci and subtype_store is not None:
+            subtype = subtype_store, summarise(subtype_store, subtype_model.pooling)
+        with_subtype(summary, subtype_model, subtype and subtype[1])
+        tasks[SUBTYPE] = subtype_model.classes, subtype[1].classes if subtype else {}
     about = {"slide": name, "status": summary.status, "reason": summary.reason}
     rows = [
-        {**about, "task": task, "class": label, "called": False, **summary.classes.get(label, {})}
-        for task in store.model.tasks
-        for label in store.model.tasks[task].classes
+        {**about, "task": task, "class": label, "called": False, **cells.get(label, {})}
+        for task, (classes, cells) in tasks.items()
+        for label in classes
     ]
     write_csv(paths["report"], rows, REPORT_COLUMNS)
     table = store.table()
@@ -48,7 +60,7 @@ def write_slide_files(
         EXPORTERS[kind](paths[kind], store)
         written.append(kind)
     links = {kind: os.path.relpath(paths[kind], paths["page"].parent) for kind in written}
-    write_slide_page(paths["page"], name, store, summary, layers, rule, links, note)
+    write_slide_page(paths["page"], name, store, summary, layers, rule, links, note, subtype)
     probabilities = summary.call.probabilities.tolist() if summary.call else None
     return [*written, "page"], {
         "row": summary.figures,

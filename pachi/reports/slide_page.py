@@ -1,6 +1,7 @@
 """A slide's page: the call, and the tissue behind it."""
 
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from PIL import Image
 from pachi._plumbing.pixels import Array, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi.aggregate.foci import SHOWN_FOCI
-from pachi.models.description import CATEGORY, CallRule
-from pachi.reports.heatmap import Layers, legend
+from pachi.models.description import CATEGORY, Rule
+from pachi.reports.heatmap import Layers, draw_layers, flattened, legend
 from pachi.reports.html import write_page
 from pachi.reports.summary import Summary, focus_rows
 from pachi.store.predictions import Predictions
@@ -61,7 +62,7 @@ def _foci(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
 
 def _highest_scoring(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
     """The called class's most probable tiles, among those that the call rests on."""
-    if not (summary.call and summary.category):
+    if store.model.pooling or not (summary.call and summary.category):
         return []
     number = store.model.tasks[CATEGORY].classes.index(summary.category)
     index = store["top_index"]
@@ -80,23 +81,55 @@ def _highest_scoring(store: Predictions, summary: Summary) -> list[dict[str, Any
     ]
 
 
+def _attended(store: Predictions, summary: Summary) -> dict[str, Any] | None:
+    """The tiles that a slide-level model attended to most, and what it made of the slide."""
+    if not (store.model.pooling and summary.call):
+        return None
+    tiles = [
+        {
+            "letter": letter,
+            "picture": Image.fromarray(rgb),
+            "attention": store["attention"][tile],
+            **dict(zip("xy", store["coords"][tile], strict=True)),
+            **_on_map(store, tile),
+        }
+        for letter, tile, rgb in zip(
+            ascii_uppercase, store["top_index"], store["top_tiles"], strict=False
+        )
+    ]
+    return {"tiles": tiles, "tile_um": TILE_PX * (store.model.mpp or 0), "classes": summary.classes}
+
+
+def _subtype(store: Predictions, summary: Summary) -> dict[str, Any]:
+    heatmap = summary.call and flattened(draw_layers(store, summary))
+    return {
+        "summary": summary,
+        "model": store.model,
+        "attended": _attended(store, summary),
+        "map": heatmap and heatmap.convert("RGB"),
+        "legend": [entry for entry in legend(store, summary) if not entry[3]] if heatmap else [],
+    }
+
+
 def write_slide_page(
     path: Path,
     name: str,
     store: Predictions,
     summary: Summary,
     layers: Layers | None,
-    rule: CallRule,
+    rule: Rule,
     links: dict[str, str],
     note: str,
+    subtype: tuple[Predictions, Summary] | None,
 ) -> None:
+    """``subtype`` is what a slide-level model made of the foci."""
     figures, call = summary.figures, summary.call
     record = {
         "Format": figures["format"],
         "Pixel size": figures["mpp"]
         and f"{figures['mpp']:g} µm, from {_MPP_SOURCES[figures['mpp_source']]}",
-        "Thresholds": ", ".join(f"{name} {value:g}" for name, value in rule.thresholds.items()),
-        "Model": f"{store.model.name}, {store.model.hash}",
+        "Thresholds": ", ".join(f"{n} {v:g}" for n, v in rule.thresholds.items() if v is not None),
+        "Model": f"{figures['model']}, {figures['model_hash']}",
         "Engine": store.attributes.get("engine"),
         "pachi": figures["pachi_version"],
     }
@@ -116,6 +149,8 @@ def write_slide_page(
         support_mm2=call and store.areas_mm2[call.support].sum(),
         foci=_foci(store, summary),
         highest_scoring=_highest_scoring(store, summary),
+        attended=_attended(store, summary),
+        subtype=subtype and _subtype(*subtype),
         tile_um=TILE_PX * (store.model.mpp or 0),
         stain=list(map(Image.fromarray, store["stain_example"])) if normalised else [],
         record=record,

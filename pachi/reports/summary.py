@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.call import MIN_TILES, Call, among, call_slide, vote_subtype
+from pachi.aggregate.attention import name_class
+from pachi.aggregate.call import MIN_TILES, UNDETERMINED, Call, among, call_slide, vote_subtype
 from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tier_probability, tumour_figures
-from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description
+from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description, Pooling, Rule
 from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
@@ -32,15 +33,19 @@ class Summary:
         return self.call.category if self.call else ""
 
 
-def result_columns(model: Description, rule: CallRule) -> list[str]:
+def result_columns(model: Description, rule: Rule, subtypes: Description | None) -> list[str]:
+    classes, ours = model.tasks[CATEGORY].classes, subtypes.classes if subtypes else []
+    measured = [f"prob_{name}" for name in classes]
+    if isinstance(rule, CallRule):
+        measured = [*("subtype", "subtype_top", "subtype_probability")]
+        measured += [*(f"subtype_prob_{name}" for name in ours), *TUMOUR_COLUMNS]
     return [
-        *("status", "reason", "category", "confidence", "subtype", "subtype_top"),
-        *("subtype_probability", *TUMOUR_COLUMNS, "mpp", "tiles", "tissue_mm2"),
-        *(f"area_{name}_mm2" for name in model.tasks[CATEGORY].classes),
+        *("status", "reason", "category", "confidence", *measured, "mpp", "tiles", "tissue_mm2"),
+        *(f"area_{name}_mm2" for name in classes if model.call),
         *map(excluded_column, EXCLUDED),
         *rule.thresholds,
-        *("training_distance", "mpp_source", "format", "model", "model_hash", "pachi_version"),
-        "fingerprint",
+        *["training_distance"] * bool(model.call),
+        *("mpp_source", "format", "model", "model_hash", "engine", "pachi_version", "fingerprint"),
     ]
 
 
@@ -79,16 +84,18 @@ def _shares(
     }
 
 
-def _doubt(store: Predictions, call: Call, rule: CallRule, unseen: float) -> str:
+def _doubt(store: Predictions, call: Call, rule: Rule, unseen: float) -> str:
     """Why finding no tumour says nothing of this slide, if that is so."""
     seen = store.areas_mm2.sum()
-    if not call.category or call.category in rule.tiers[-1]:
+    if not call.category or call.category in rule.tumour:
         return ""
     if seen < MIN_TILES * store.grid.tile_mm2 / 2:  # Tiles may be mostly glass.
-        return f"Too little tissue to clear the slide: {seen:.2g} mm²."
+        verb = "clear" if rule.tumour else "call"
+        return f"Too little tissue to {verb} the slide: {seen:.2g} mm²."
     if (share := unseen / (unseen + seen)) > MAX_UNSEEN_SHARE:
+        other = "a worse" if rule.tumour else "another"
         return (
-            f"{share:.0%} of the tissue is excluded as unfit to judge, so a worse finding than "
+            f"{share:.0%} of the tissue is excluded as unfit to judge, so {other} finding than "
             f"{call.category} cannot be ruled out."
         )
     return ""
@@ -134,16 +141,66 @@ def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float])
     return summary
 
 
-def summarise(store: Predictions, rule: CallRule) -> Summary:
+def _pooled(store: Predictions, rule: Pooling, excluded: dict[Tile, float]) -> Summary:
+    classes, areas = store.model.classes, store.areas_mm2
+    probabilities = store["slide_probabilities"].astype(float)
+    call = Call(*name_class(probabilities, classes, rule), np.ones(len(store), bool), probabilities)
+    # What is unseen elsewhere on a slide casts no doubt on the subtype of its foci.
+    if doubt := _doubt(store, call, rule, 0 if rule.tumour_only else unseen_mm2(excluded)):
+        call = replace(call, category="", reason=doubt)
+    summary = Summary("ok" if call.category else "no_call", call.reason, call)
+    summary.classes = {
+        name: {"probability": float(value), "called": name == call.category}
+        for name, value in zip(classes, probabilities, strict=True)
+    }
+    summary.figures = {
+        "tissue_mm2": round(float(areas.sum()), 4),
+        **{f"prob_{name}": round(c["probability"], 4) for name, c in summary.classes.items()},
+        **({"confidence": round(float(probabilities.max()), 4)} if call.category else {}),
+    }
+    return summary
+
+
+def with_subtype(summary: Summary, model: Description, pooled: Summary | None) -> None:
+    """Put what a slide-level model says of the foci in place of the tile model's own subtype."""
+    figures = summary.figures
+    for name in ("subtype", "subtype_top", "subtype_probability"):
+        figures.pop(name, None)
+    figures["model"] += f"+{model.name}"
+    figures["model_hash"] += f"+{model.hash}"
+    if summary.foci:
+        figures["subtype"] = (pooled and pooled.category) or UNDETERMINED
+    if pooled and pooled.call:
+        probabilities = pooled.call.probabilities
+        figures |= {
+            f"subtype_prob_{name}": pooled.figures[f"prob_{name}"] for name in model.classes
+        }
+        figures["subtype_top"] = model.classes[int(probabilities.argmax())]
+        figures["subtype_probability"] = round(float(probabilities.max()), 4)
+
+
+def embedding_row(store: Predictions) -> dict[str, Any]:
+    """What became of a slide in the run that embeds."""
+    record = store.attributes
+    status, reason = record.get("status", "ok"), record.get("reason", "")
+    if store.surveyed and not len(store):
+        status, reason = without_tiles(store, excluded_areas(store))
+    area = round(float(store.areas_mm2.sum()), 4) if len(store) else 0
+    about = {"status": status, "reason": reason, "engine": record.get("engine")}
+    return about | {"tiles": len(store), "tissue_mm2": area}
+
+
+def summarise(store: Predictions, rule: Rule) -> Summary:
     record, model = store.attributes, store.model
     if store.surveyed:
         excluded = excluded_areas(store)
-        summary = (
-            _with_tiles(store, rule, excluded)
-            if len(store)
-            else Summary(*without_tiles(store, excluded))
-        )
-        nothing = {f"area_{name}_mm2": 0 for name in model.tasks[CATEGORY].classes}
+        if not len(store):
+            summary = Summary(*without_tiles(store, excluded))
+        elif isinstance(rule, Pooling):
+            summary = _pooled(store, rule, excluded)
+        else:
+            summary = _with_tiles(store, rule, excluded)
+        nothing = {f"area_{name}_mm2": 0 for name in model.tasks[CATEGORY].classes if model.call}
         summary.figures = {"tissue_mm2": 0, **nothing, **summary.figures}
         summary.figures |= {excluded_column(cause): round(a, 4) for cause, a in excluded.items()}
     else:
@@ -158,6 +215,7 @@ def summarise(store: Predictions, rule: CallRule) -> Summary:
         "format": record.get("format"),
         "model": model.name,
         "model_hash": model.hash,
+        "engine": record.get("engine"),
         **rule.thresholds,
         "pachi_version": record["versions"]["pachi"],
         "fingerprint": record["fingerprint"],

@@ -1,6 +1,7 @@
 """Where everything lies under a results folder. Light enough for the Snakefile."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +22,47 @@ EXPORTS = {
     "tiatoolbox": ("exports/tiatoolbox", ".db"),
     "features": ("exports/features", ".h5"),
 }
+_STORES = ("store", "tile_store")
 SLIDE_FILES = {
     **REPORTS,
     **EXPORTS,
     "store": ("stores", ".zarr"),
     "tile_store": ("tile_stores", ".zarr"),
 }
-_KINDS = {**SLIDE_FILES, "receipt": (f"{STATE_FOLDER}/receipts", ".json")}
 
 
 @dataclass(frozen=True)
 class Layout:
     root: Path
+    encoder: str = ""  # The run that embeds has state and logs of its own, for each encoder.
+
+    @cached_property
+    def _kinds(self) -> dict[str, tuple[Path, str]]:
+        files = {kind: (self.root / folder, end) for kind, (folder, end) in SLIDE_FILES.items()}
+        if self.encoder:
+            files = {"embedding": (self.embeddings, ".h5")} | {
+                kind: (self.state / SLIDE_FILES[kind][0], ".zarr") for kind in _STORES
+            }
+        hidden = {"receipt": ("receipts", ".json"), "subtype_store": ("subtypes", ".zarr")}
+        return files | {kind: (self.state / name, end) for kind, (name, end) in hidden.items()}
 
     def of(self, kind: str, slide_id: str) -> Path:
-        folder, suffix = _KINDS[kind]
-        return self.root / f"{folder}/{slide_id}{suffix}"
+        folder, suffix = self._kinds[kind]
+        return folder / f"{slide_id}{suffix}"
+
+    def slide_id_of(self, path: Path) -> str | None:
+        """If ``path`` is one of a slide's files."""
+        ends = (end for folder, end in self._kinds.values() if folder == path.parent)
+        return next((path.name.removesuffix(end) for end in ends if path.name.endswith(end)), None)
+
+    @property
+    def embeddings(self) -> Path:
+        return self.root / "embeddings" / self.encoder
 
     @property
     def state(self) -> Path:
-        return self.root / STATE_FOLDER
+        state = self.root / STATE_FOLDER
+        return state / "embeddings" / self.encoder if self.encoder else state
 
     @property
     def runs(self) -> Path:
@@ -49,7 +71,7 @@ class Layout:
 
     @property
     def logs(self) -> Path:
-        return self.root / "logs"
+        return self.root / "logs" / (self.encoder and f"embed.{self.encoder}")
 
     @property
     def features(self) -> Path:
@@ -63,10 +85,12 @@ class Layout:
 
     @property
     def slide_folders(self) -> list[Path]:
-        return [self.root / folder for folder, _ in _KINDS.values()]
+        return [folder for folder, _ in self._kinds.values()]
 
     @property
     def cohort_files(self) -> dict[str, Path]:
+        if self.encoder:
+            return {"cohort": self.embeddings.with_name(f"{self.encoder}.csv")}
         names = {
             "cohort": "cohort.csv",
             "patients": "patients.csv",

@@ -148,12 +148,15 @@ class SlideProduct(Product):
 
 def slide_product(layout: Layout, slide_id: str, extras: Iterable[str] = ()) -> Product:
     """A slide's reports and store, and the kinds in ``extras``."""
+    if layout.encoder:
+        return Product(layout, f"slides/{slide_id}", [layout.of("embedding", slide_id)])
     paths = [layout.of(kind, slide_id) for kind in (*REPORTS, "store", *extras)]
     return SlideProduct(layout, f"slides/{slide_id}", paths, slide_id)
 
 
 def cohort_product(layout: Layout) -> Product:
-    return Product(layout, "cohort", [*layout.cohort_files.values(), layout.root / "validation"])
+    validation = [] if layout.encoder else [layout.root / "validation"]
+    return Product(layout, "cohort", [*layout.cohort_files.values(), *validation])
 
 
 def _inputs_among(places: set[str], inputs: Iterable[str]) -> Iterator[str]:

@@ -61,8 +61,10 @@ class Predictions:
     def table(self) -> dict[str, list[Any]]:
         """The columns of tiles/<id>.csv."""
         names = ["minx", "miny", "width", "height", *(f"prob_{c}" for c in self.model.classes)]
+        names += ["attention"] * bool(self.model.pooling)
         if not len(self):
             return {name: [] for name in names}
         sizes = [[side] * len(self) for side in (self.grid.step_x, self.grid.step_y)]
         columns = [*self["coords"].T.tolist(), *sizes, *self["probabilities"].T.tolist()]
+        columns += [self["attention"].tolist()] if self.model.pooling else []
         return dict(zip(names, columns, strict=True))

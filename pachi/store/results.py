@@ -23,6 +23,7 @@ def read_table(path: Path, also: Sequence[str] = ()) -> pd.DataFrame:
         r"confidence|subtype_probability|mpp|tiles|slides(_called)?|training_distance"
         r"|(tissue|tumour|area_.*|excluded_.*|min_area|certain_area)_mm2|foci|largest_focus_mm"
         r"|tumour_(score|fraction)|min_(confidence.*|fraction)|focus_confidence"
+        r"|(subtype_)?prob_.*"
     )
     for column in table:
         if column in also or re.fullmatch(figures, column):

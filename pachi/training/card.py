@@ -4,7 +4,8 @@ import shlex
 from typing import Any
 
 from pachi.models.description import CATEGORY, SHIPPED_MODELS, SUBTYPE, Description, Task
-from pachi.training.options import TrainingOptions
+from pachi.models.encoders import encoder_of, shown_name
+from pachi.training.options import CHOICES, TrainingOptions
 
 _EVALUATIONS = {
     "test": "test images of new patients",
@@ -19,20 +20,9 @@ def rebuild_command(options: TrainingOptions) -> str:
     chosen: dict[str, Any] = {
         name: path if path in SHIPPED_MODELS else "PATH" for name, path in paths.items() if path
     }
-    chosen |= options.pick(
-        *(
-            "mpp",
-            "labels",
-            "columns",
-            "severity",
-            "recipe",
-            "backbones",
-            "stain",
-            "model_mpp",
-            "copies",
-        ),
-        *("epochs", "steps", "batch_size", "seed", "name"),
-    )
+    chosen |= options.pick(*CHOICES, "columns", "name")
+    if options.encoder and encoder_of(options.encoder).is_folder:
+        chosen["encoder"] = "PATH"
     settings = [
         f"{name}={','.join(value) if isinstance(value, list) else value}"
         for name, value in chosen.items()
@@ -42,14 +32,17 @@ def rebuild_command(options: TrainingOptions) -> str:
     return f"snakemake --cores 16 train {sources}--config {shlex.join(settings)}"
 
 
+def chance_note(auc: list[Any]) -> str:
+    return " That is no better than chance." if (auc[1] or 0) <= 0.5 else ""
+
+
 def headline(model: Description) -> str:
     """The one figure that a trainer must see."""
     task = model.tasks[CATEGORY]
     if "corrections" in task.training:
         return "The corrected model has not been judged. Validate it on slides that it never saw."
     auc = task.held_out["folds"]["auc"]
-    chance = " That is no better than chance." if (auc[1] or 0) <= 0.5 else ""
-    return f"On images held out in training, the AUC is {_interval(auc)}.{chance}"
+    return f"On images held out in training, the AUC is {interval(auc)}.{chance_note(auc)}"
 
 
 def _sources(task: Task) -> list[str]:
@@ -81,7 +74,7 @@ def _by_source(model: Description) -> list[str]:
     return lines
 
 
-def _interval(figure: list[Any]) -> str:
+def interval(figure: list[Any]) -> str:
     value, low, high = (" - " if part is None else f"{part:.2f}" for part in figure)
     return f"{value} ({low} to {high})"
 
@@ -97,7 +90,7 @@ def _figures(model: Description) -> list[str]:
             if found := task.held_out.get(kind):
                 metrics = (found[m] for m in ("balanced_accuracy", "auc", "calibration_error"))
                 cells = [name, title.format(severe=severe), found["images"], found["groups"]]
-                lines.append(f"| {' | '.join(map(str, [*cells, *map(_interval, metrics)]))} |")
+                lines.append(f"| {' | '.join(map(str, [*cells, *map(interval, metrics)]))} |")
     return lines
 
 
@@ -136,13 +129,23 @@ def _slide_calls(model: Description) -> list[str]:
     return lines
 
 
+def _speed(model: Description) -> list[str]:
+    if not (check := model.int8):
+        return []
+    return [
+        f"- On a CPU it runs in int8. On {check['tiles']} tiles of its training data, that moved "
+        f"probabilities by {check['mean_error']:.3f} on average, and "
+        f"{check['max_error']:.3f} at most."
+    ]
+
+
 def model_card(model: Description) -> str:
     scale = f"{model.mpp} µm/px" if model.mpp else "no fixed scale"
     lines = [
         f"# Model card: {model.name}",
         "",
         f"DEEP_Pachi on {'fine-tuned' if model.finetuned else 'frozen'} "
-        f"{' and '.join(model.backbones)}, at {scale}, with stain normalisation "
+        f"{' and '.join(map(shown_name, model.backbones))}, at {scale}, with stain normalisation "
         f"`{model.stain['method']}`. Its hash is `{model.hash}`. **For research, not diagnosis.**",
         "",
         "## Data and terms",
@@ -184,6 +187,7 @@ def model_card(model: Description) -> str:
         "## Slide calls",
         "",
         *_slide_calls(model),
+        *_speed(model),
         "",
         "## Rebuilding it",
         "",

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from pachi._plumbing.files import digest
 from pachi._plumbing.processes import usable_cores
+from pachi._plumbing.sizes import MAP_SIDE
 from pachi.errors import InputError
 from pachi.models.description import CATEGORY, Description
 from pachi.models.heads import Heads
-from pachi.models.network import MAP_SIDE
 from pachi.training.examples import Examples
 from pachi.training.fit import BATCH, MapReader, Standardised, draw_tiles
 from pachi.training.frozen import Trainer

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from pachi._plumbing.files import atomic_write
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.progress import progress
-from pachi.models.network import Backbones
+from pachi.models.backbone import Backbones
 from pachi.training.batches import Batches
 from pachi.training.fit import Standardised
 from pachi.training.recipes import Recipe

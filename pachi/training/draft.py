@@ -2,15 +2,26 @@
 
 import logging
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 
 from pachi._plumbing.files import atomic_write, write_json, write_text
-from pachi.models.description import BACKBONES_FOLDER, DESCRIPTION_FILE, CallRule, Description, Task
+from pachi.datasets.patch import Patch
+from pachi.models.description import (
+    BACKBONES_FOLDER,
+    DESCRIPTION_FILE,
+    CallRule,
+    Description,
+    Task,
+    TrainedOn,
+)
 from pachi.models.heads import Heads, save_heads
 from pachi.training.card import model_card
 from pachi.training.frozen import Trainer
+from pachi.training.quantise import calibrate_int8
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +49,26 @@ def _keep_earlier(folder: Path, new: Path) -> None:
     log.info("The earlier model of that name is kept as %s.", kept)
 
 
-def save(draft: Draft, folder: Path) -> Description:
-    view, weights = draft.trainer.view, draft.trainer.compute.weights
+@contextmanager
+def new_model(folder: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then takes that name."""
     with atomic_write(folder) as partial:
         partial.mkdir()
+        yield partial
+        _keep_earlier(folder, partial)
+
+
+def write_description(description: Description, folder: Path) -> None:
+    write_json(folder / DESCRIPTION_FILE, description.to_json(), indent=1)
+
+
+def save(
+    draft: Draft, folder: Path, trained_on: TrainedOn, patches: Sequence[Patch], base: Path | None
+) -> Description:
+    """int8 is calibrated on ``patches``. ``base`` is a model that has the same backbones."""
+    view, compute = draft.trainer.view, draft.trainer.compute
+    weights = compute.weights
+    with new_model(folder) as partial:
         if draft.finetuned:
             assert weights
             shutil.copytree(weights, partial / BACKBONES_FOLDER)
@@ -55,8 +82,12 @@ def save(draft: Draft, folder: Path) -> Description:
             tasks=draft.tasks,
             call=draft.rule,
             finetuned=draft.finetuned,
+            trained_on=trained_on,
         )
-        write_json(partial / DESCRIPTION_FILE, description.to_json(), indent=1)
+        write_description(description, partial)
+        description = replace(
+            description, int8=calibrate_int8(partial, patches, view, compute, base)
+        )
+        write_description(description, partial)
         write_text(partial / "README.md", model_card(description))
-        _keep_earlier(folder, partial)
     return description

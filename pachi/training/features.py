@@ -17,13 +17,13 @@ from pachi._plumbing.files import atomic_write, digest, file_digest, read_json
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import forked_map, usable_cores
 from pachi._plumbing.progress import progress
+from pachi._plumbing.sizes import MAP_SIDE
 from pachi._plumbing.versions import code_digest
 from pachi.datasets.images import cut_tiles, tile_shape
 from pachi.datasets.patch import Patch
 from pachi.errors import SlideError, StoreError, refuse
 from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
-from pachi.models.network import MAP_SIDE
 from pachi.training.augment import augmented_tile
 from pachi.training.fixed_augment import our_copy, paper_copy
 from pachi.training.view import View, pixels_code
@@ -170,7 +170,7 @@ def cache_features(
             elif wanted[made[0]][0] > 0:
                 return
 
-    with open_engine(view.backbones, None, compute) as engine:
+    with open_engine(view.backbones, None, compute, keeps_features=True) as engine:
         for scores in progress(
             "Features", "images", engine.run(batches(), maps=True), len(missing)
         ):

@@ -18,9 +18,11 @@ from pachi._plumbing.processes import usable_cores
 from pachi._plumbing.progress import progress
 from pachi._plumbing.versions import code_digest
 from pachi.datasets.images import cut_tiles
+from pachi.models.backbone import Backbone, load_backbones
+from pachi.models.encoders import encoder_of
 from pachi.models.engines.devices import claim_device
-from pachi.models.network import Backbone, Backbones, SwinHead
-from pachi.models.weights import hash_weights, verified_weights
+from pachi.models.network import SwinHead
+from pachi.models.weights import find_weights, hash_weights
 from pachi.training.batches import Batches, Fields
 from pachi.training.descent import Network, descend
 from pachi.training.examples import Examples
@@ -38,11 +40,11 @@ _CODE = ("training/finetune", "training/descent", "training/batches", "training/
 
 
 def _pretrained(trainer: Trainer, recipe: Recipe, classes: int, head: SwinHead | None) -> Network:
-    backbones = Backbones()
-    for name, sha256 in trainer.view.backbones.items():
-        backbone = Backbone(name, verified_weights(name, sha256, trainer.compute.weights))
+    backbones = load_backbones(trainer.view.backbones, trainer.compute.weights)
+    for backbone in backbones:
+        assert isinstance(backbone, Backbone)
         backbone.unfreeze(recipe.frozen_share)
-        backbones.append(backbone.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+    backbones.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     torch.manual_seed(trainer.seed)
     channels, keep = backbones.channels, head is not None
     head = head or SwinHead(channels, classes, recipe.attention_heads)
@@ -121,7 +123,8 @@ def finetune(
     with atomic_write(folder / "backbones") as partial:
         for name, backbone in zip(view.backbones, start.backbones, strict=True):
             assert isinstance(backbone, Backbone)
-            backbone.save(partial / name.rpartition("/")[2])
+            source = find_weights(name, trainer.compute.weights)
+            backbone.save(partial / encoder_of(name).name, source)
     final = start.head.folded()
     assert isinstance(final, SwinHead)
     held_out = np.concatenate([np.flatnonzero(folds == fold) for fold in range(TRIALS)])

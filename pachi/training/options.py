@@ -8,6 +8,12 @@ from pachi.models.description import model_folder
 from pachi.models.engines.devices import Compute
 from pachi.store.layout import Layout
 
+# The settings that decide a model, beside its data.
+CHOICES = (
+    *("mpp", "labels", "target", "encoder", "tumour_only", "fold_by", "severity", "recipe"),
+    *("backbones", "stain", "model_mpp", "copies", "epochs", "steps", "batch_size", "seed"),
+)
+
 
 @dataclass(frozen=True)
 class TrainingOptions:
@@ -26,6 +32,10 @@ class TrainingOptions:
     columns: list[str]
     model: str | None
     name: str
+    target: str | None
+    encoder: str | None
+    tumour_only: bool
+    fold_by: str | None
     severity: list[str]
     recipe: str | None
     backbones: list[str]

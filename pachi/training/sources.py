@@ -123,4 +123,5 @@ def recipe_name(options: TrainingOptions, sources: Sequence[Source]) -> str:
     if options.recipe:
         return options.recipe
     # Only frozen backbones have copies: fine-tuning augments afresh at every step.
-    return "correct" if options.model else "finetune" if options.copies is None else "pachi"
+    is_frozen = options.copies is not None or options.encoder
+    return "correct" if options.model else "pachi" if is_frozen else "finetune"

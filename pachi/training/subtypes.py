@@ -11,11 +11,10 @@ from pachi.datasets.breakhis import CATEGORY_OF, SUBTYPES, SUBTYPES_OF
 from pachi.datasets.labels import match_class
 from pachi.datasets.patch import Patch
 from pachi.errors import InputError
+from pachi.evaluation.metrics import reliable_confidence
 from pachi.models.description import CallRule
 from pachi.training.examples import Examples
 from pachi.training.task import Trained
-
-SUBTYPE_PRECISION, SUBTYPE_LOWER_BOUND, SUBTYPE_MIN_PATIENTS = 0.8, 0.65, 4
 
 
 def subtype_examples(
@@ -41,12 +40,6 @@ def subtype_examples(
     return None if problem else Examples([replace(p, source="") for p in named], classes, {"": 1})
 
 
-def _wilson_lower(share: float, count: int) -> float:
-    z = 1.645
-    spread = z * np.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
-    return float((share + z**2 / (2 * count) - spread) / (1 + z**2 / count))
-
-
 def subtype_confidence(
     probabilities: Array, labels: Array, groups: Array, classes: list[str], allowed: list[str]
 ) -> float | None:
@@ -60,15 +53,8 @@ def subtype_confidence(
     means = np.stack(
         [votes[(groups[fits] == g) & (labels[fits] == n)].mean(axis=0) for g, n in cases]
     )
-    for threshold in np.arange(0.5, 0.96, 0.05):
-        right = (means.argmax(axis=1) == cases[:, 1])[means.max(axis=1) >= threshold]
-        if (
-            len(right) >= SUBTYPE_MIN_PATIENTS
-            and right.mean() >= SUBTYPE_PRECISION
-            and _wilson_lower(right.mean(), len(right)) >= SUBTYPE_LOWER_BOUND
-        ):
-            return round(float(threshold), 2)
-    return None
+    right = means.argmax(axis=1) == cases[:, 1]
+    return reliable_confidence(means.max(axis=1), right, np.arange(len(cases)))
 
 
 def with_subtypes(rule: CallRule, trained: Trained) -> CallRule:

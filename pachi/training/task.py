@@ -32,16 +32,17 @@ def fit_temperature(logits: Sequence[Array], labels: Array, weights: Array) -> f
     return float(np.exp(minimize_scalar(loss, bounds=np.log([0.5, 50]), method="bounded").x))
 
 
+def rounded(figure: Sequence[float]) -> list[float | None]:
+    return [round(value, 3) if value == value else None for value in figure]
+
+
 def figures(truth: Array, probabilities: Array, groups: Array) -> dict[str, Any]:
     """Metrics as a model's description holds them: the value, then its 95% interval."""
     metrics = with_intervals(truth, probabilities, groups)
     return {
         "images": len(truth),
         "groups": len(set(groups)),
-        **{
-            name: [round(value, 3) if value == value else None for value in metrics[name]]
-            for name in ("balanced_accuracy", "auc", "calibration_error")
-        },
+        **{n: rounded(metrics[n]) for n in ("balanced_accuracy", "auc", "calibration_error")},
     }
 
 

@@ -10,17 +10,14 @@ from typing import Any
 from torch import nn
 
 from pachi.datasets.breakhis import read_breakhis
+from pachi.datasets.fingerprint import content_id
 from pachi.datasets.patch import Patch
 from pachi.errors import InputError, refuse
-from pachi.models.description import (
-    CATEGORY,
-    SUBTYPE,
-    Description,
-    read_description,
-    weights_folder,
-)
+from pachi.models.backbone import has_tokens
+from pachi.models.description import CATEGORY, SUBTYPE, Description, TrainedOn, weights_folder
+from pachi.models.encoders import EMBEDDING_AND_MAPS, bare_name, encoder_of
 from pachi.models.heads import load_heads
-from pachi.models.weights import hash_weights
+from pachi.models.weights import find_weights, hash_weights
 from pachi.slides.stain import Stain, default_target
 from pachi.training.card import headline, rebuild_command
 from pachi.training.category import finish_category
@@ -30,7 +27,7 @@ from pachi.training.draft import Draft, save
 from pachi.training.examples import Examples
 from pachi.training.finetune import finetune
 from pachi.training.frozen import Trainer
-from pachi.training.inputs import backbones_needed
+from pachi.training.inputs import backbones_needed, base_model, check_choices
 from pachi.training.options import TrainingOptions
 from pachi.training.recipes import FEW_COPIES, Recipe, recipe_of
 from pachi.training.sources import Source, recipe_name, sources_of
@@ -40,18 +37,15 @@ from pachi.training.view import View
 log = logging.getLogger(__name__)
 
 
-def _check_choices(options: TrainingOptions, name: str, base: Description | None) -> None:
-    unused = ["backbones", "stain", "model_mpp"] if base else []
-    unused += {
-        "correct": ["severity", "epochs", "batch_size"],
-        "subtypes": ["severity", "steps", "batch_size"],
-        "finetune": [],
-    }.get(name, ["steps", "batch_size"])
-    why = f"when starting from the model {base.name}" if base else f"with recipe={name}"
-    refuse(
-        "The configuration",
-        [f"{setting}= cannot be set {why}." for setting in unused if getattr(options, setting)],
-    )
+def _new_backbones(options: TrainingOptions) -> dict[str, str]:
+    """A transformer brings its published embedding, however it was named."""
+    names, folder = backbones_needed("train", options), options.compute.weights
+    return {
+        f"{EMBEDDING_AND_MAPS}{bare_name(name)}"
+        if has_tokens(find_weights(name, folder))
+        else name: sha256
+        for name, sha256 in hash_weights(names, folder).items()
+    }
 
 
 def _trainer(
@@ -64,8 +58,7 @@ def _trainer(
     else:
         fits = recipe.mpp and patches and not options.model_mpp
         mpp = fitting_mpp(patches, recipe.mpp) if recipe.mpp and fits else recipe.mpp
-        backbones = hash_weights(backbones_needed("train", options), compute.weights)
-        view = View(backbones, mpp, default_target(recipe.stain), augmentation)
+        view = View(_new_backbones(options), mpp, default_target(recipe.stain), augmentation)
     return Trainer(view, compute, options.cache, options.seed)
 
 
@@ -85,6 +78,17 @@ def _record(
         if counts[source.name]
     ]
     return {"sources": listed, "seed": options.seed, "command": rebuild_command(options)}
+
+
+def _trained_on(
+    sources: Sequence[Source], patches: Sequence[Patch], base: Description | None, salt: str
+) -> TrainedOn:
+    """Without the patients of BACH and BreaKHis, whose plain numbers any sheet may also use."""
+    own = {source.name for source in sources if source.kind == "patches"}
+    slides = [slide for source in sources if source.kind == "slides" for slide in source.slides()]
+    patients = [patch.patient for patch in patches if patch.source in own]
+    earlier = (base and base.trained_on) or TrainedOn(salt, [])
+    return earlier.including(map(content_id, slides), [*patients, *(s.patient for s in slides)])
 
 
 def _new_category(
@@ -113,10 +117,13 @@ def train(options: TrainingOptions) -> Path:
     sources = sources_of(options)
     name = recipe_name(options, sources)
     keeps_category = name in ("subtypes", "correct")
-    base = read_description(options.model_folder) if keeps_category or options.model else None
-    _check_choices(options, name, base)
+    base = base_model("train", options)
+    check_choices(options)
     few = {"copies": FEW_COPIES}
-    recipe = recipe_of("pachi", options, **few) if keeps_category else recipe_of(name, options)
+    usual: dict[str, Any] = few if keeps_category else {}
+    if options.encoder:  # As it was trained, and with few copies, since a pass is costly.
+        usual = few | {"mpp": encoder_of(options.encoder).mpp, "stain": "none"}
+    recipe = recipe_of("pachi" if keeps_category else name, options, **usual)
 
     if name == "paper" and all(source.subtypes_only for source in sources):
         # It has no scale, so it cannot share a category head: the subtypes are its categories.
@@ -170,6 +177,11 @@ def train(options: TrainingOptions) -> Path:
         draft.tasks[SUBTYPE], draft.rule = trained.task, with_subtypes(draft.rule, trained)
         draft.heads.tasks[SUBTYPE] = nn.ModuleList(trained.heads)
     folder = Path(options.results) / "models" / options.name
-    log.info("%s", headline(save(draft, folder)))
+    same_backbones = options.model_folder if keeps_category else None
+    seen = _trained_on(sources, patches, base, examples.key)
+    log.info(
+        "%s",
+        headline(save(draft, folder, seen, [p for p in patches if not p.test], same_backbones)),
+    )
     log.info("Trained. Use it with model=%s, and read its README.md first.", folder)
     return folder

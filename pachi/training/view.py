@@ -16,7 +16,7 @@ def pixels_code() -> str:
     """A hash of the code between a file and a backbone's maps."""
     training = ("training/view", "training/*augment")
     return code_digest(
-        *training, "datasets/images", "slides/stain", "_plumbing/pixels", "models/network"
+        *training, "datasets/images", "slides/stain", "_plumbing/pixels", "models/backbone"
     )
 
 

@@ -17,7 +17,7 @@ from pachi.datasets.discovery import Slide, printable
 from pachi.datasets.fingerprint import fingerprint
 from pachi.datasets.reviews import MAX_NOTE_CHARACTERS, Review
 from pachi.errors import InputError, PachiError, SlideError
-from pachi.models.description import CATEGORY, CallRule
+from pachi.models.description import CATEGORY, Pooling, Rule
 from pachi.reports.outlines import focus_outline, tiles_outline
 from pachi.reports.summary import focus_rows, summarise
 from pachi.slides.readers.formats import open_slide
@@ -38,7 +38,7 @@ def _as_text(outline: Any) -> str:
 
 
 class Case:
-    def __init__(self, slide: Slide, store: Predictions, rule: CallRule) -> None:
+    def __init__(self, slide: Slide, store: Predictions, rule: Rule) -> None:
         self.slide, self._store, self._rule = slide, store, rule
         self._classes = store.model.tasks[CATEGORY].classes
         self._summary = summarise(store, rule)
@@ -66,7 +66,10 @@ class Case:
         tiles = []
         if len(store):
             probabilities = store.probabilities(CATEGORY)
-            tumour = tier_probability(probabilities, self._classes, self._rule.tiers[-1])
+            if isinstance(self._rule, Pooling):
+                tumour = store["attention"] / store["attention"].max()
+            else:
+                tumour = tier_probability(probabilities, self._classes, self._rule.tumour)
             tiles = (
                 np.column_stack(
                     [store.places, probabilities.argmax(axis=1), (100 * tumour).round()]
@@ -81,7 +84,7 @@ class Case:
             "origin": (grid.x, grid.y),
             "unitsPerPx": pyramid.units_per_px,
             "tileSize": pyramid.tile_size,
-            "tiles": tiles,  # Row, column, leading class, and percent tumour.
+            "tiles": tiles,  # Row, column, leading class, and percent tumour or attention.
             "trouble": trouble,
         }
 
@@ -98,6 +101,7 @@ class Case:
             "reason": summary.reason,
             "score": summary.figures.get("tumour_score"),
             "colours": list(class_colours(self._classes).items()),
+            "strength": "tumour is likelier" if self._rule.tumour else "attention is higher",
             "foci": foci,
             "map": self.pyramid and self._map(self.pyramid),
         }
@@ -116,7 +120,8 @@ class Case:
 
     def _whole(self, label: str) -> Any:
         """The tissue that a slide's label stands for. A lesion is only a part of its slide."""
-        if len(self._store) and label in self._rule.tiers[0]:
+        rule = self._rule
+        if len(self._store) and (isinstance(rule, Pooling) or label in rule.tiers[0]):
             return tiles_outline(self._store, slice(None))
         if (call := self._summary.call) and call.category == label:
             return tiles_outline(self._store, call.support)

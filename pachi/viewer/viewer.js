@@ -33,7 +33,7 @@ function paint({ x, y, z }) {
 }
 
 function legend() {
-  const entries = $("layer").value === "classes" ? about.colours : [["stronger where tumour is likelier", TUMOUR_COLOUR]];
+  const entries = $("layer").value === "classes" ? about.colours : [[`stronger where ${about.strength}`, TUMOUR_COLOUR]];
   $("legend").replaceChildren(...entries.flatMap(([name, colour]) => [make("span", { className: "swatch", style: `background: ${colour}` }), `${name} `]));
 }
 

@@ -4,13 +4,13 @@ from pachi.store.layout import REPORTS as PACHI_REPORTS
 rule report_slides:
     """Call each slide of a batch, and write its tables, pictures and page."""
     input:
-        predictions=PACHI.predictions,
+        predictions=PACHI.slides.predictions,
         # For a batch that a checkpoint adds once `prepare` has run.
-        stamp=PACHI.stamp,
+        stamp=PACHI.slides.stamp,
     output:
-        done=touch(f"{PACHI.batch_markers}/report-{{batch}}.done"),
+        done=touch(f"{PACHI.slides.batch_markers}/report-{{batch}}.done"),
     log:
-        f"{PACHI.batch_logs}/report-{{batch}}.log",
+        f"{PACHI.slides.batch_logs}/report-{{batch}}.log",
     priority: 2
     conda:
         PACHI.environment
@@ -19,7 +19,7 @@ rule report_slides:
         **PACHI.resources.of("report"),
     params:
         job=PACHI.job,
-        run=PACHI.run_folder,
+        run=PACHI.slides.folder,
     shell:
         "{params.job:q} report --run {params.run:q} --batch {wildcards.batch} --threads {threads} 2>&1 | tee {log:q}"
 
@@ -27,7 +27,7 @@ rule report_slides:
 rule slide_files:
     """A slide's files, which its batch writes. With no command, this costs no process or cluster job."""
     input:
-        batch=PACHI.batch_of_slide,
+        batch=PACHI.slides.batch_of_slide,
     output:
         **{kind: PACHI.pattern(kind) for kind in PACHI_REPORTS},
     wildcard_constraints:
@@ -43,7 +43,7 @@ for pachi_kind in ["store", *PACHI.settings.exports]:
         name:
             f"slide_{pachi_kind.replace('-', '_')}"
         input:
-            batch=PACHI.batch_of_slide,
+            batch=PACHI.slides.batch_of_slide,
         output:
             PACHI.output(pachi_kind),
         wildcard_constraints:
@@ -52,15 +52,15 @@ for pachi_kind in ["store", *PACHI.settings.exports]:
 
 rule all_reported:
     input:
-        batches=PACHI.all_batches,
+        batches=PACHI.slides.all_batches,
     output:
-        done=touch(f"{PACHI.run}/reported.done"),
+        done=touch(f"{PACHI.slides.run}/reported.done"),
 
 
 rule cohort:
     """Write the tables and the page that span all slides."""
     input:
-        reported=PACHI.all_reported,
+        reported=PACHI.slides.all_reported,
     output:
         cohort=report(
             str(PACHI.paths.cohort_files["cohort"]),
@@ -77,13 +77,13 @@ rule cohort:
         script=PACHI.paths.cohort_files["script"],
         methods=PACHI.paths.cohort_files["methods"],
     log:
-        f"{PACHI.logs}/cohort.log",
+        f"{PACHI.slides.logs}/cohort.log",
     localrule: True
     conda:
         PACHI.environment
     params:
         job=PACHI.job,
-        run=PACHI.run_folder,
+        run=PACHI.slides.folder,
     shell:
         "{params.job:q} cohort --run {params.run:q} --after={input.reported:q} 2>&1 | tee {log:q}"
 
@@ -96,7 +96,7 @@ rule check_failures:
     output:
         done=touch(f"{PACHI.paths.state}/slides.checked"),
     log:
-        f"{PACHI.logs}/check_failures.log",
+        f"{PACHI.slides.logs}/check_failures.log",
     retries: 0
     localrule: True
     conda:

@@ -5,30 +5,31 @@
 rule prepare:
     """Withdraw stale files, and fetch the network here, where there is a connection."""
     input:
-        stamp=PACHI.stamp,
+        stamp=PACHI.slides.stamp,
+        embeddings=PACHI.embeddings_for_model,
     output:
-        done=touch(f"{PACHI.run}/prepare.done"),
+        done=touch(f"{PACHI.slides.run}/prepare.done"),
     log:
-        f"{PACHI.logs}/prepare.log",
+        f"{PACHI.slides.logs}/prepare.log",
     localrule: True
     conda:
         PACHI.environment
     params:
         job=PACHI.job,
-        run=PACHI.run_folder,
+        run=PACHI.slides.folder,
     shell:
         "{params.job:q} prepare --run {params.run:q} 2>&1 | tee {log:q}"
 
 
 rule tile:
-    """Find tissue, fit the stain, and write a batch of slides to temporary zarr stores."""
+    """On a cluster, find tissue, fit the stain, and write a batch to temporary zarr stores."""
     input:
-        prepared=f"{PACHI.run}/prepare.done",
-        room=ancient(PACHI.earlier_batch),
+        prepared=f"{PACHI.slides.run}/prepare.done",
+        room=ancient(PACHI.slides.earlier_batch),
     output:
-        done=touch(f"{PACHI.batch_markers}/tile-{{batch}}.done"),
+        done=touch(f"{PACHI.slides.batch_markers}/tile-{{batch}}.done"),
     log:
-        f"{PACHI.batch_logs}/tile-{{batch}}.log",
+        f"{PACHI.slides.batch_logs}/tile-{{batch}}.log",
     conda:
         PACHI.environment
     threads: PACHI.resources.threads("tile")
@@ -36,19 +37,19 @@ rule tile:
         **PACHI.resources.of("tile"),
     params:
         job=PACHI.job,
-        run=PACHI.run_folder,
+        run=PACHI.slides.folder,
     shell:
         "{params.job:q} tile --run {params.run:q} --batch {wildcards.batch} --threads {threads} 2>&1 | tee {log:q}"
 
 
 rule classify:
-    """Run the model over a batch, store its predictions, and delete its tiles."""
+    """Run the model over a batch. On one machine, it also tiles and reports as it goes."""
     input:
-        tiled=f"{PACHI.run}/tile-{{batch}}.done",
+        tiled=PACHI.slides.tiles,
     output:
-        done=touch(f"{PACHI.batch_markers}/classify-{{batch}}.done"),
+        done=touch(f"{PACHI.slides.batch_markers}/classify-{{batch}}.done"),
     log:
-        f"{PACHI.batch_logs}/classify-{{batch}}.log",
+        f"{PACHI.slides.batch_logs}/classify-{{batch}}.log",
     priority: 1
     conda:
         PACHI.environment
@@ -57,6 +58,6 @@ rule classify:
         **PACHI.resources.of("classify"),
     params:
         job=PACHI.job,
-        run=PACHI.run_folder,
+        run=PACHI.slides.folder,
     shell:
         "{params.job:q} classify --run {params.run:q} --batch {wildcards.batch} --threads {threads} 2>&1 | tee {log:q}"

@@ -28,6 +28,7 @@ properties:
 
   device: {enum: [auto, cpu, cuda], default: auto}
   engine: {enum: [auto, torch, tuned], default: auto}
+  cuda: {type: integer, enum: [12, 13], default: 13}
   scratch: *path
   tile_budget_gb: {type: [number, "null"], exclusiveMinimum: 0, default: null}
   parallel_batches: {type: [integer, "null"], minimum: 1, default: null}
@@ -56,6 +57,10 @@ properties:
   labels: *names
   columns: *names
   name: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$", default: custom}
+  target: *text
+  encoder: *text
+  tumour_only: *flag
+  fold_by: {enum: [patient, site, null], default: null}
   severity: *names
   recipe: {enum: [finetune, pachi, paper, null], default: null}
   backbones: *names

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 #   distance       from the training data, in mean absolute deviations
 Scores = dict[str, NDArray[Any]]
 HEAD_OUTPUTS = ("probabilities", "evidence", "distance")
+# How far a faster route may move the answers from PyTorch's in fp32.
+MAX_MEAN_ERROR, MAX_ERROR, MIN_COSINE = 0.005, 0.05, 0.999
 
 
 class Engine(Protocol):
@@ -27,6 +30,28 @@ class Engine(Protocol):
 
 def join(parts: Sequence[Scores]) -> Scores:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@dataclass(frozen=True)
+class Drift:
+    mean_error: float  # Of the probability that moves most.
+    max_error: float
+    min_cosine: float  # Of features.
+
+    @property
+    def keeps_answers(self) -> bool:
+        return self.mean_error <= MAX_MEAN_ERROR and self.max_error <= MAX_ERROR
+
+    @property
+    def keeps_features(self) -> bool:
+        return self.min_cosine > MIN_COSINE
+
+
+def drift(found: Scores, exact: Scores) -> Drift:
+    errors = np.abs(found.get("probabilities", 0) - exact.get("probabilities", np.zeros(1)))
+    a, b = found["features"], exact["features"]
+    cosines = (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    return Drift(float(errors.mean(axis=0).max()), float(errors.max()), float(cosines.min()))
 
 
 def in_batches(

@@ -1,70 +1,49 @@
-"""The tuned CPU engine: one single-threaded worker a core, each backbone on its fastest runtime."""
+"""The tuned CPU engine: a worker on each core, in the coarsest numbers that keep the answers."""
 
+import logging
 import platform
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pachi._plumbing.files import digest, read_json, write_json
-from pachi._plumbing.pixels import Array
+from pachi._plumbing.pixels import Array, sample_tiles
 from pachi._plumbing.processes import run_ahead, usable_cores
-from pachi._plumbing.sizes import TILE_PX
-from pachi.models.engines.base import HEAD_OUTPUTS, Scores, in_batches
-from pachi.models.engines.conversion import ROUTES_FILE
-from pachi.models.engines.runtimes import LOADERS, NCNN_FILE, Runner, load_onnx
+from pachi.models.description import read_description
+from pachi.models.engines import runtime
+from pachi.models.engines.base import HEAD_OUTPUTS, Scores, drift, in_batches, join
+from pachi.models.engines.conversion import (
+    ConversionError,
+    converted_backbones,
+    converted_heads,
+    int8_backbones,
+)
+from pachi.models.engines.devices import Compute
 
-
-def _processor() -> str:
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-        return digest([line for line in lines if line.startswith(("model", "flags", "Features"))])
-    return digest(platform.machine(), platform.processor())
-
-
-def _seconds(runner: Runner) -> float:
-    image = np.full((1, 3, TILE_PX, TILE_PX), 0.5, np.float32)
-    times = []
-    for _ in range(5):
-        start = time.thread_time()  # Not the wall clock, which other jobs on the node would skew.
-        runner(image)
-        times.append(time.thread_time() - start)
-    return min(times)
-
-
-def fastest_route(folder: Path) -> str:
-    """Which converted form to run on this kind of processor. It is timed once and remembered."""
-    record = folder / f"fastest-{_processor()}.json"
-    if not (seconds := read_json(record)):
-        routes = read_json(folder / ROUTES_FILE)["routes"]
-        seconds = {route: _seconds(LOADERS[route](folder / route)) for route in routes}
-        with suppress(OSError):  # A compute node may see the cache read-only.
-            write_json(record, seconds)
-    return min(seconds, key=seconds.__getitem__)
+log = logging.getLogger(__name__)
 
 
 class CpuEngine:
-    """Both runtimes release the GIL, so the workers are threads over one copy of the weights."""
+    """The runtime releases the GIL, so the workers are threads."""
 
-    def __init__(self, backbones: Sequence[Path], heads: Path | None, threads: int | None) -> None:
-        routes = [folder / fastest_route(folder) for folder in backbones]
-        self._backbones = [LOADERS[route.name](route) for route in routes]
-        self._heads = load_onnx(heads) if heads else None
+    def __init__(self, backbones: Any, heads: Any, numbers: str, threads: int | None) -> None:
+        """Both are graphs or their files. ``numbers`` is int8, bf16 or fp32; heads are in fp32."""
         self._workers = usable_cores(threads)
-        runtimes = ("ncnn" if route.name == NCNN_FILE else "onnxruntime" for route in routes)
-        self.name = f"cpu fp32 ({', '.join(runtimes)})"
+        floats = "bf16" if numbers == "bf16" else "f32"
+        self._backbones = runtime.load(backbones, self._workers, floats)
+        self._heads = runtime.load(heads, self._workers) if heads else None
+        self.name = f"openvino cpu {numbers}"
 
     def _score(self, tile: Array, keep_maps: bool) -> Scores:
-        if tile.dtype == np.uint8:
-            image = np.ascontiguousarray(tile.transpose(2, 0, 1)[None], np.float32) / 255
-            maps = np.concatenate([backbone(image)[0] for backbone in self._backbones], axis=1)
-        else:
-            maps = tile[None].astype(np.float32)
+        is_pixels = tile.dtype == np.uint8
+        maps = self._backbones(tile[None])[0] if is_pixels else tile[None].astype(np.float32)
         scores = {"features": maps.mean(axis=(2, 3))}
         if self._heads:
             scores.update(zip(HEAD_OUTPUTS, self._heads(maps), strict=True))
@@ -77,6 +56,56 @@ class CpuEngine:
         # Each tile is one task, so that its result never depends on its neighbours in a batch.
         with ThreadPoolExecutor(self._workers) as pool:
             yield from in_batches(
-                lambda tiles: run_ahead(pool, score, chain.from_iterable(tiles), 4 * self._workers),
+                lambda tiles: run_ahead(pool, score, chain.from_iterable(tiles), 8 * self._workers),
                 batches,
             )
+
+
+@dataclass(frozen=True)
+class Graphs:
+    backbones: Path
+    heads: Path | None
+    is_int8: bool
+
+
+def convert(
+    backbones: dict[str, str], model: Path | None, weights: Path | None, keeps_features: bool
+) -> Graphs:
+    """Raises ConversionError. int8 keeps the probabilities, but moves the features themselves."""
+    heads = converted_heads(model) if model else None
+    if model and read_description(model).int8 and runtime.has_int8() and not keeps_features:
+        try:
+            return Graphs(int8_backbones(model, weights), heads, True)
+        except ConversionError as error:
+            log.warning("%s, so it runs in floating point.", error)
+    return Graphs(converted_backbones(backbones, weights), heads, False)
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return digest([line for line in lines if line.startswith(("model", "flags", "Features"))])
+    return digest(platform.machine(), platform.processor())
+
+
+def _bf16_holds(graphs: Graphs, threads: int | None) -> bool:
+    """Tried once for each network and kind of processor, on a sample picture."""
+    heads = graphs.heads and graphs.heads.parent.name
+    record = graphs.backbones.with_name(f"bf16-{digest(_processor(), heads)}.json")
+    if not (found := read_json(record)):
+        fp32, bf16 = (
+            join(list(CpuEngine(graphs.backbones, graphs.heads, n, threads).run([sample_tiles()])))
+            for n in ("fp32", "bf16")
+        )
+        moved = drift(bf16, fp32)
+        found = {"holds": moved.keeps_answers and moved.keeps_features}
+        with suppress(OSError):  # A compute node may see the cache read-only.
+            write_json(record, found)
+    return bool(found["holds"])
+
+
+def open_cpu_engine(graphs: Graphs, compute: Compute) -> CpuEngine:
+    numbers = "int8" if graphs.is_int8 else "fp32"
+    if not graphs.is_int8 and runtime.has_bf16() and _bf16_holds(graphs, compute.threads):
+        numbers = "bf16"
+    return CpuEngine(graphs.backbones, graphs.heads, numbers, compute.threads)

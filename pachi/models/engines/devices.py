@@ -1,10 +1,13 @@
-"""Counting GPUs without importing torch, and sharing them out between jobs."""
+"""Counting GPUs without importing torch, checking them, and sharing them out between jobs."""
 
 import ctypes
 import fcntl
+import logging
 import os
+import re
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +15,10 @@ from functools import cache
 from pathlib import Path
 
 from pachi.errors import JobError
+
+log = logging.getLogger(__name__)
+
+CUDA_12_PACKAGES = "torch==2.10.0 torchvision==0.25.0"  # As in envs/pachi-cuda12.yaml.
 
 
 @cache
@@ -27,6 +34,52 @@ def gpu_count() -> int:
     return count.value
 
 
+@cache
+def gpu_obstacle() -> str:
+    """Why PyTorch cannot use the visible GPUs, with the remedy. Empty if it can."""
+    import torch
+
+    build = f"torch {torch.__version__}"
+    older = (
+        "For a driver before 580, or a V100, set cuda=12 with --use-conda, or run "
+        f"`pip install {CUDA_12_PACKAGES}`."
+    )
+    if not torch.version.cuda:
+        return f"{build} is built without CUDA. Install a build that has it."
+    with warnings.catch_warnings(action="ignore"):
+        if not torch.cuda.is_available():
+            return (
+                f"its driver does not run CUDA {torch.version.cuda}, which {build} needs. {older}"
+            )
+        oldest = min(int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list())
+        for index in range(torch.cuda.device_count()):
+            major, minor = torch.cuda.get_device_capability(index)
+            if 10 * major + minor < oldest:
+                return (
+                    f"{torch.cuda.get_device_name(index)} has compute capability {major}.{minor}, "
+                    f"and {build} needs {oldest / 10}. {older}"
+                )
+    return ""
+
+
+def require_gpu() -> None:
+    """Raises JobError unless a GPU can be used."""
+    if not gpu_count():
+        raise JobError(
+            "device=cuda was asked for, but no GPU is visible. Check `nvidia-smi`, "
+            "CUDA_VISIBLE_DEVICES and the job's GPU request, or pass device=cpu."
+        )
+    if obstacle := gpu_obstacle():
+        raise JobError(f"The GPU cannot be used: {obstacle} To do without it, pass device=cpu.")
+
+
+@cache
+def _gpu_is_usable() -> bool:
+    if obstacle := gpu_obstacle():
+        log.warning("The CPU is used, since the GPU cannot be: %s", obstacle)
+    return not obstacle
+
+
 @dataclass(frozen=True)
 class Compute:
     """Where and how a network runs. None of it changes the answers."""
@@ -38,7 +91,11 @@ class Compute:
 
     @property
     def on_gpu(self) -> bool:
-        return self.device == "cuda" or (self.device == "auto" and gpu_count() > 0)
+        """Raises JobError if a GPU was asked for and cannot be used."""
+        if self.device == "cuda":
+            require_gpu()
+            return True
+        return self.device == "auto" and gpu_count() > 0 and _gpu_is_usable()
 
 
 def _lock_files() -> list[Path]:
@@ -57,11 +114,6 @@ def claim_device(gpu: bool) -> Iterator[str]:
     if not gpu:
         yield "cpu"
         return
-    if not gpu_count():
-        raise JobError(
-            "device=cuda was asked for, but no GPU is visible. Check `nvidia-smi`, "
-            "CUDA_VISIBLE_DEVICES and the job's GPU request, or pass device=cpu."
-        )
     while True:
         for index, path in enumerate(_lock_files()):
             with path.open("a") as file:

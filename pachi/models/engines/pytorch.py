@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 CPU_BATCH = 8
 MAX_GPU_BATCH = 256
 GPU_BYTES_PER_TILE = 40 * 2**20  # An estimate with room to spare; a wrong one only costs a retry.
-COMPILE_FROM_TILES = 300_000  # An estimate of the job that repays a few minutes of compiling.
 
 
 def fold_batch_norm(network: nn.Module) -> int:
@@ -99,20 +98,10 @@ class TorchEngine:
     _fast: Any
 
     def __init__(
-        self,
-        backbones: nn.Module,
-        heads: nn.Module | None,
-        device: str,
-        tuned: bool = False,
-        tiles: int = 0,
+        self, backbones: nn.Module, heads: nn.Module | None, device: str, tuned: bool = False
     ) -> None:
         self._device = torch.device(device)
         self._cuda = self._device.type == "cuda"
-        if self._cuda and not torch.cuda.is_available():
-            raise JobError(
-                f"A GPU is visible, but torch {torch.__version__} cannot use it. Install a build "
-                "of torch that suits the driver, or pass device=cpu."
-            )
         self._fast = copy.deepcopy(backbones) if self._cuda or tuned else backbones
         if tuned:
             fold_batch_norm(self._fast)
@@ -121,16 +110,13 @@ class TorchEngine:
         self._exact = backbones.to(self._device)
         self._heads = heads.to(self._device) if heads else None
         self.batch_size = CPU_BATCH
-        self._compiled = self._cuda and tuned and tiles >= COMPILE_FROM_TILES
         if self._cuda:
             torch.cuda.set_device(self._device)
             self._uploads = torch.cuda.Stream()
             fits = torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_TILE
             self.batch_size = int(np.clip(fits, 1, MAX_GPU_BATCH))
             torch.backends.cudnn.benchmark = tuned
-        if self._compiled:
-            self._fast = torch.compile(self._fast, mode="reduce-overhead", dynamic=False)
-        route = "compiled" if self._compiled else "folded" if tuned else "plain"
+        route = "folded" if tuned else "plain"
         self.name = f"pytorch {self._device.type} {'fp16' if self._cuda else 'fp32'} ({route})"
 
     def _upload(self, inputs: NDArray[Any]) -> Tensor:
@@ -146,16 +132,11 @@ class TorchEngine:
     def _maps(self, values: Tensor, exact: bool) -> Tensor:
         if values.dtype != torch.uint8:
             return values.float()
-        count = len(values)
-        if self._compiled and not exact and count < self.batch_size:  # One shape, one compilation.
-            values = torch.cat(
-                [values, values.new_zeros(self.batch_size - count, *values.shape[1:])]
-            )
         images = values.permute(0, 3, 1, 2)  # This view of the tiles is channels-last already.
         network, dtype = (self._exact, torch.float32) if exact else (self._fast, self._dtype)
         with torch.backends.cudnn.flags(True, allow_tf32=False) if exact else nullcontext():
             maps: Tensor = network(images.to(dtype) / 255)
-        return maps[:count].float()
+        return maps.float()
 
     @torch.inference_mode()
     def _launch(self, inputs: NDArray[Any], keep_maps: bool, exact: bool) -> _Launched:

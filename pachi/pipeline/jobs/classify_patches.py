@@ -67,9 +67,7 @@ def classify_patches(settings: Settings, threads: int | None = None) -> Path:
     scratch_root = Path(settings.scratch or settings.layout.state)
     scratch_root.mkdir(parents=True, exist_ok=True)
     with (
-        open_engine(
-            model.backbones, settings.model_folder, settings.compute(threads), len(patches)
-        ) as engine,
+        open_engine(model.backbones, settings.model_folder, settings.compute(threads)) as engine,
         tempfile.TemporaryDirectory(prefix="pachi-patches-", dir=scratch_root) as scratch,
         ThreadPoolExecutor(cores) as pool,
         progress("Classifying", "patches", total=len(patches)) as bar,

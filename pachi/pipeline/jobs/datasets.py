@@ -38,6 +38,10 @@ def make_product(job: DatasetJob, threads: int) -> None:
         from pachi.pipeline.jobs.classify_patches import classify_patches
 
         classify_patches(job.settings, threads)
+    elif job.settings.target:
+        from pachi.pipeline.jobs.train_on_slides import train_on_slides
+
+        train_on_slides(job.settings, threads)
     else:
         from pachi.training.train import train
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 DAMAGED_STORE = "had its store damaged on the disk."
 MAX_REASON_LENGTH = 1000
+SURVEY_ARRAYS = ("overview", "tissue_mask", "tile_status", "tile_coverage", "stain_example")
 
 
 def provenance(run: RunConfig, job: SlideJob) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def provenance(run: RunConfig, job: SlideJob) -> dict[str, Any]:
         "path": job.slide.path,
         "fingerprint": job.fingerprint,
         "inputs": run.inputs(job, used_mpp_setting=False),
-        "model": run.model.to_json(),
+        "model": run.model.for_stores(),
         "settings": asdict(run.settings),
         "versions": versions(),
         "run": run.number,
@@ -56,7 +57,7 @@ def record_failure(
     reason = reason_for(job.slide, str(error))
     log.warning("%s: %s", status, reason)
     outcome = {"status": status, "reason": reason, "tiles": 0}
-    with new_store(run.settings.layout.of("store", job.id), record | outcome):
+    with new_store(run.layout.of("store", job.id), record | outcome):
         pass
 
 
@@ -66,7 +67,7 @@ def record_fault(run: RunConfig, job: SlideJob, problem: str) -> None:
     log.warning("failed: %s", reason)
     # Sound predictions are kept, as are those of a slide that may come back.
     if problem == DAMAGED_STORE or not (job.fingerprint == UNREACHABLE or run.is_classified(job)):
-        run.product(job).remove([run.settings.layout.of("store", job.id)])
+        run.product(job).remove([run.layout.of("store", job.id)])
     outcome = {"status": "failed", "reason": reason}
     with new_store(run.fault_store(job), provenance(run, job) | outcome):
         pass

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pachi._plumbing.files import remove, remove_partials
 from pachi.datasets.demo import write_demo
+from pachi.models.engines.devices import require_gpu
+from pachi.pipeline.embeddings import pin_weights, pinned
 from pachi.pipeline.freshness import SlideJob
 from pachi.pipeline.plan import Batch, Plan
 from pachi.store.layout import EXPORTS, REPORTS, store_attributes
@@ -12,11 +14,15 @@ from pachi.store.ownership import cohort_product
 
 def _withdraw(plan: Plan, batch: Batch, job: SlideJob) -> bool:
     """Delete a slide's stale files. Returns whether the cohort's tables rest on any."""
-    run, layout = plan.run, plan.run.settings.layout
+    run, layout = plan.run, plan.run.layout
     receipt = run.receipt(job)
     outdated = plan.redo or not run.is_fresh(job, receipt)
-    stale = [*REPORTS] * outdated + ["store"] * plan.redo
-    if batch.classify:
+    stale = ["store"] * plan.redo
+    if run.embeds:
+        stale += ["embedding"] * batch.classify
+    elif outdated:
+        stale += REPORTS
+    if not run.embeds and (batch.classify or run.model.pooling):
         record = store_attributes(layout.of("store", job.id))
         if plan.redo or not run.is_current(job, record):
             stale += EXPORTS
@@ -28,7 +34,7 @@ def _withdraw(plan: Plan, batch: Batch, job: SlideJob) -> bool:
 
 
 def clear_stale(plan: Plan) -> None:
-    layout = plan.run.settings.layout
+    layout = plan.run.layout
     slides = [(batch, plan.jobs[place]) for batch in plan.batches for place in batch.slides]
     if sum(_withdraw(plan, batch, job) for batch, job in slides):
         cohort_product(layout).remove(layout.cohort_files.values())
@@ -38,12 +44,20 @@ def clear_stale(plan: Plan) -> None:
 
 
 def prepare_run(plan: Plan) -> None:
-    clear_stale(plan)
-    if not any(batch.classify for batch in plan.batches):
-        return
-    from pachi.models.engines.choice import prepare
+    run, settings = plan.run, plan.run.settings
+    if any(batch.classify for batch in plan.batches):
+        if settings.device == "cuda" and not plan.on_cluster:
+            require_gpu()
+        if run.embeds:
+            pin_weights(run, plan.redo)
+        # A model that brings its own weights is converted while its first slide is being tiled.
+        if plan.on_cluster or run.model.pretrained_backbones:
+            from pachi.models.engines.choice import prepare
 
-    settings = plan.run.settings
-    if not settings.slides:
-        write_demo(Path(plan.jobs[0].slide.path))
-    prepare(plan.run.model.backbones, settings.model_folder, settings.compute())
+            backbones = pinned(run) if run.embeds else run.model.backbones
+            prepare(
+                backbones, run.heads_folder, settings.compute(), plan.gpus > 0, run.keeps_features
+            )
+        if not settings.slides:
+            write_demo(Path(plan.jobs[0].slide.path))
+    clear_stale(plan)  # Last, so that a run that is refused costs no result.

@@ -1,50 +1,88 @@
 """The report job: every file of a slide that follows from its store."""
 
-from pachi._plumbing.files import write_json
-from pachi._plumbing.pixels import import_tiatoolbox
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pachi._plumbing.files import remove, write_json
 from pachi._plumbing.processes import as_pachi_error, forked_map, usable_cores
 from pachi._plumbing.progress import progress
 from pachi.datasets.demo import DEMO_FINGERPRINT, DEMO_NOTE
 from pachi.errors import DiskError, InputError, StoreError
 from pachi.pipeline.freshness import RunConfig, SlideJob
-from pachi.pipeline.jobs.outcomes import DAMAGED_STORE, record_fault
 from pachi.pipeline.plan import Plan
-from pachi.reports.slide import write_slide_files
 from pachi.store.layout import EXPORTS, REPORTS
-from pachi.store.predictions import Predictions
+
+# Imports are late here: on one machine this job mostly finds that the classify job has reported.
+
+
+def _write_files(run: RunConfig, job: SlideJob, retry: bool) -> dict[str, Any]:
+    """Returns what the receipt says of them."""
+    from pachi.reports.slide import write_slide_files
+    from pachi.reports.summary import embedding_row
+    from pachi.store.predictions import Predictions
+
+    layout, subtypes = run.layout, None
+    store = Predictions(run.fault_store(job) if retry else layout.of("store", job.id))
+    store.model = run.model  # The same predictions, but perhaps with newer thresholds or figures.
+    about = ("inputs", "tiles", "kept", "embedding_bytes")
+    receipt = {name: store.attributes.get(name) for name in about}
+    if run.embeds:
+        return receipt | {"files": ["store"], "row": embedding_row(store)}
+    if run.subtype_model and len(store):
+        from pachi.pipeline.jobs.pool import pool_slide
+
+        pool_slide(run, job, layout.of("subtype_store", job.id), store)
+        subtypes = Predictions(layout.of("subtype_store", job.id))
+    paths = {kind: layout.of(kind, job.id) for kind in (*REPORTS, *run.settings.exports)}
+    note = DEMO_NOTE if job.fingerprint == DEMO_FINGERPRINT else ""
+    written, result = write_slide_files(
+        job.slide.name, store, run.rule, paths, note, run.subtype_model, subtypes
+    )
+    remove(layout.of("subtype_store", job.id))
+    return receipt | {"files": [*written, "store"], **result}
 
 
 def report_slide(run: RunConfig, job: SlideJob, batch: int = 0) -> None:
-    layout, product = run.settings.layout, run.product(job)
-    retry = run.fault_store(job).exists()
-    store = Predictions(run.fault_store(job) if retry else layout.of("store", job.id))
-    store.model = run.model  # The same predictions, but perhaps with newer thresholds or figures.
-    paths = {kind: layout.of(kind, job.id) for kind in (*REPORTS, *run.settings.exports)}
-    note = DEMO_NOTE if job.fingerprint == DEMO_FINGERPRINT else ""
+    product, retry = run.product(job), run.fault_store(job).exists()
     product.claim()
-    if retry:
-        product.remove(layout.of(kind, job.id) for kind in EXPORTS)
-    written, result = write_slide_files(job.slide.name, store, run.rule, paths, note)
+    if retry and not run.embeds:
+        product.remove(run.layout.of(kind, job.id) for kind in EXPORTS)
+    receipt = _write_files(run, job, retry)
     product.seal()
-    receipt = {
-        **{name: store.attributes.get(name) for name in ("inputs", "tiles", "kept")},
-        "report_key": run.report_key,
-        "files": [*written, "store"],
-        "retry": retry,
-        "made_by": {"run": run.number, "batch": batch},
-        **result,
-    }
-    write_json(layout.of("receipt", job.id), receipt)
+    made_by = {"run": run.number, "batch": batch}
+    receipt |= {"report_key": run.report_key, "retry": retry, "made_by": made_by}
+    write_json(run.layout.of("receipt", job.id), receipt)
 
 
-def report_batch(plan: Plan, batch: int, threads: int) -> None:
+def unreported(plan: Plan, batch: int) -> list[SlideJob]:
     run = plan.run
-    due = [job for job in plan.batch_jobs(batch) if not run.is_reported(job, run.receipt(job))]
-    if due and "tiatoolbox" in run.settings.exports:
-        import_tiatoolbox("annotation.storage", "The tiatoolbox export")  # Once, before forking.
+
+    def is_done(job: SlideJob) -> bool:
+        receipt = run.receipt(job)
+        is_fault_of_this_run = receipt.get("retry") and receipt["made_by"]["run"] == run.number
+        return is_fault_of_this_run or run.is_reported(job, receipt)
+
+    return [job for job in plan.batch_jobs(batch) if not is_done(job)]
+
+
+def report_slides(
+    run: RunConfig, jobs: Iterable[SlideJob], batch: int, workers: int, fork_one: bool = False
+) -> Iterator[None]:
+    from pachi._plumbing.pixels import import_tiatoolbox
+    from pachi.pipeline.jobs.outcomes import DAMAGED_STORE, record_fault
+
+    # Loaded once, before forking.
+    if "tiatoolbox" in run.settings.exports:
+        import_tiatoolbox("annotation.storage", "The tiatoolbox export")
+    if run.pooling_model:
+        from pachi.pipeline.jobs.pool import load_pooling, pool_slide
+
+        load_pooling(run)
 
     def report(job: SlideJob) -> None:
         try:
+            if run.model.pooling and not run.is_settled(job):
+                pool_slide(run, job, run.layout.of("store", job.id))
             if not run.is_settled(job):
                 raise StoreError(DAMAGED_STORE)
             report_slide(run, job, batch)
@@ -58,5 +96,10 @@ def report_batch(plan: Plan, batch: int, threads: int) -> None:
                 record_fault(run, job, f"could not be reported ({fault}).")
             report_slide(run, job, batch)
 
-    reported = forked_map(report, due, min(usable_cores(threads), max(1, len(due))))
-    list(progress("Reporting", "slides", reported, len(due)))
+    return forked_map(report, jobs, workers, fork_one)
+
+
+def report_batch(plan: Plan, batch: int, threads: int) -> None:
+    if due := unreported(plan, batch):
+        reported = report_slides(plan.run, due, batch, min(usable_cores(threads), len(due)))
+        list(progress("Reporting", "slides", reported, len(due)))

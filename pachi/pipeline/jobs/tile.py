@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -29,6 +31,7 @@ from pachi.store.tiles import write_tiles
 
 log = logging.getLogger(__name__)
 
+_WAIT_SECONDS = 0.05
 _PROBE_BYTES = 8 * 2**20
 _GONE = "cannot be reached: it has been removed, or is a broken link."
 
@@ -88,58 +91,90 @@ def tile_slide(run: RunConfig, job: SlideJob, folder: Path, threads: int) -> Non
         record_failure(run, job, error, record)
 
 
+def _fault(run: RunConfig, job: SlideJob, outcome: object) -> str:
+    """What happened, if it may be the machine's fault."""
+    if isinstance(outcome, Crash) and outcome.killed:
+        return f"was killed by {outcome}, most likely for lack of memory."
+    if isinstance(outcome, Crash):
+        try:
+            _check_still_there(job, read_through=True)
+        except _Unsettled as unsettled:
+            return str(unsettled)
+        error = SlideError(f"crashed its reader ({outcome}). Copy or export it again.")
+        record_failure(run, job, error, provenance(run, job))
+    elif isinstance(outcome, DiskError):
+        raise outcome
+    elif isinstance(outcome, _Unsettled):
+        return str(outcome)
+    elif isinstance(outcome, PachiError):
+        return f"could not be tiled ({outcome})."
+    return ""
+
+
 def tile_slides(
     run: RunConfig, jobs: Iterable[SlideJob], folder: Path, workers: int, threads: int
-) -> list[tuple[SlideJob, str]]:
-    """Returns the slides whose fault may be the machine's, each with what happened."""
-    faults = []
+) -> Iterator[tuple[SlideJob, str]]:
+    """Yields each slide as it ends, with what happened if it may be the machine's fault."""
+    slides = run.settings.slides
     outcomes = isolated_map(lambda job: tile_slide(run, job, folder, threads), jobs, workers)
     for job, outcome in outcomes:
-        if isinstance(outcome, Crash) and outcome.killed:
-            faults.append((job, f"was killed by {outcome}, most likely for lack of memory."))
-        elif isinstance(outcome, Crash):
-            try:
-                _check_still_there(job, read_through=True)
-                error = SlideError(f"crashed its reader ({outcome}). Copy or export it again.")
-                record_failure(run, job, error, provenance(run, job))
-            except _Unsettled as unsettled:
-                faults.append((job, str(unsettled)))
-        elif isinstance(outcome, DiskError):
-            raise outcome
-        elif isinstance(outcome, _Unsettled):
-            faults.append((job, str(outcome)))
-        elif isinstance(outcome, PachiError):
-            faults.append((job, f"could not be tiled ({outcome})."))
-    if faults and run.settings.slides and not os.path.exists(run.settings.slides):
-        raise JobError(f"{run.settings.slides} can no longer be reached. Run again once it can.")
-    return faults
+        if (fault := _fault(run, job, outcome)) and slides and not os.path.exists(slides):
+            raise JobError(f"{slides} can no longer be reached. Run again once it can.")
+        yield job, fault
 
 
-def tile_batch(plan: Plan, batch: int, threads: int) -> None:
+def _tile_within_budget(
+    plan: Plan, batch: int, waiting: deque[SlideJob], workers: int, cores: int
+) -> Iterator[SlideJob]:
+    """Takes slides from ``waiting`` until the batch's share of the disk is full."""
     run, folder = plan.run, plan.tile_folder(batch)
-    due = [
-        job
-        for job in plan.batch_jobs(batch)
-        if not run.is_settled(job) and not is_whole(tile_store(folder, job))
-    ]
-    for leftover in folder.glob(".*"):
-        remove(leftover)
     # Imported before forking, so that the children need not each do it.
     versions()
     if run.model.stain["method"] == "vahadane":
         import_tiatoolbox("tools.stainextract", "Vahadane")
-    if any(job.slide.path.lower().endswith(".jp2") for job in due):
+    if any(job.slide.path.lower().endswith(".jp2") for job in waiting):
         with suppress(PachiError):  # Then that slide fails with the reason, and no other.
             import_tiatoolbox("wsicore.wsireader", "Reading JP2")
 
     def within_budget() -> Iterable[SlideJob]:
-        for number, job in enumerate(progress("Tiling", "slides", due)):
-            if folder_bytes(folder) > plan.batch_bytes:
-                log.info("Budget reached: the classify job tiles the last %d.", len(due) - number)
-                return
-            yield job
+        while waiting and folder_bytes(folder) <= plan.batch_bytes:
+            yield waiting.popleft()
 
-    cores = usable_cores(threads)
-    workers = max(1, min(cores, len(due)))
+    workers = max(1, min(workers, len(waiting)))
     for job, fault in tile_slides(run, within_budget(), folder, workers, cores // workers):
-        log.warning("%s %s The classify job tries it again, by itself.", job.slide.name, fault)
+        if fault:
+            log.warning("%s %s It is tried again, by itself.", job.slide.name, fault)
+        yield job
+
+
+def _untiled(folder: Path, jobs: Iterable[SlideJob]) -> deque[SlideJob]:
+    for leftover in folder.glob(".*"):
+        remove(leftover)
+    return deque(job for job in jobs if not is_whole(tile_store(folder, job)))
+
+
+def tile_ahead(
+    plan: Plan, batch: int, due: list[SlideJob], workers: int, cores: int
+) -> Iterator[SlideJob]:
+    """Yields each slide once it is tiled or has failed. Whoever takes them must free the disk."""
+    folder = plan.tile_folder(batch)
+    waiting = _untiled(folder, due)
+    given = [job for job in due if job not in waiting]
+    yield from given
+    while waiting:
+        for job in _tile_within_budget(plan, batch, waiting, workers, cores):
+            given.append(job)
+            yield job
+        if waiting and any(tile_store(folder, job).exists() for job in given):
+            time.sleep(_WAIT_SECONDS)
+        elif waiting:  # What fills the disk was left by killed children, and nobody will take it.
+            remove(folder)
+
+
+def tile_batch(plan: Plan, batch: int, threads: int) -> None:
+    due = (job for job in plan.batch_jobs(batch) if not plan.run.is_settled(job))
+    waiting, cores = _untiled(plan.tile_folder(batch), due), usable_cores(threads)
+    tiled = _tile_within_budget(plan, batch, waiting, cores, cores)
+    list(progress("Tiling", "slides", tiled, len(waiting)))
+    if waiting:
+        log.info("Budget reached: the classify job tiles the last %d.", len(waiting))

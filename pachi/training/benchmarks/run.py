@@ -18,7 +18,7 @@ from pachi.datasets.bach import read_bach
 from pachi.datasets.breakhis import read_breakhis, read_official_folds
 from pachi.datasets.patch import Patch
 from pachi.errors import InputError
-from pachi.models.network import Backbone
+from pachi.models.backbone import Backbone
 from pachi.models.weights import find_weights
 from pachi.slides.stain import default_target
 from pachi.training.benchmarks.cells import Cell, attach_features, make_cells

@@ -1,0 +1,49 @@
+# pachi.yaml with the last PyTorch built for CUDA 12, for the setting cuda=12.
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  # For tiatoolbox, whose OpenCV needs libGL and GLib, and whose JP2 reader needs OpenJPEG.
+  - libgl=1.7
+  - libglib=2
+  - openjpeg=2.5
+  - pip:
+      - cykooz-resizer==4.0.1
+      - dask==2026.7.0
+      - defusedxml==0.7.1
+      - filelock==3.28.0
+      - flask==3.1.2
+      - google-crc32c==1.9.1
+      - h5py==3.16.0
+      - httpx==0.29.0
+      - huggingface-hub==1.21.0
+      - imagecodecs==2026.1.14
+      - jinja2==3.1.6
+      - jsonschema==4.26.0
+      - matplotlib==3.11.0
+      - numpy==2.4.3
+      - openpyxl==3.1.5
+      - openslide-bin==4.0.1.1
+      - openslide-python==1.4.3
+      - openvino==2026.5.1
+      - pandas==3.0.2
+      - pillow==12.1.1
+      - pydicom==3.0.1
+      - pyyaml==6.0.2
+      - safetensors==0.8.0
+      - scikit-image==0.26.0
+      - scikit-learn==1.8.0
+      - scipy==1.17.0
+      - shapely==2.1.2
+      - simplejpeg==1.9.0
+      - tiatoolbox==2.1.3
+      - tifffile==2026.2.24
+      - timm==1.0.27
+      - torch==2.10.0
+      - torchvision==0.25.0
+      - tqdm==4.68.4
+      - transformers==5.14.0
+      - waitress==3.1.0
+      - xstatic-leaflet==1.9.3.0
+      - zarr==3.1.6

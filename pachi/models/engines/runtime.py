@@ -1,0 +1,62 @@
+"""OpenVINO, the CPU engine's runtime, loaded so that it reports nothing to its maker."""
+
+import platform
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+# It sends usage data on import and on every conversion, unless this package cannot be imported.
+_TELEMETRY = "openvino_telemetry"
+_hidden = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
+
+import openvino  # noqa: E402
+
+if _hidden:
+    del sys.modules[_TELEMETRY]
+
+__all__ = ["VERSION", "Runner", "has_bf16", "has_int8", "load", "openvino", "read"]
+
+Runner = Callable[[NDArray[Any]], list[NDArray[Any]]]
+VERSION = openvino.get_version()
+
+
+@cache
+def _core() -> Any:
+    return openvino.Core()
+
+
+def has_bf16() -> bool:
+    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def has_int8() -> bool:
+    """On other processors, OpenVINO only imitates it for most layers."""
+    return platform.machine() == "x86_64"
+
+
+def read(path: Path) -> Any:
+    return _core().read_model(path)
+
+
+def load(graph: Any, workers: int, floats: str = "f32") -> Runner:
+    """A function that ``workers`` threads may call at once, over one copy of the weights."""
+    options = {
+        "NUM_STREAMS": workers,
+        "INFERENCE_NUM_THREADS": workers,
+        "INFERENCE_PRECISION_HINT": floats,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": False,  # Two jobs would both take the first cores.
+    }
+    compiled, own = _core().compile_model(graph, "CPU", options), threading.local()
+
+    def run(values: NDArray[Any]) -> list[NDArray[Any]]:
+        if not hasattr(own, "request"):
+            own.request = compiled.create_infer_request()
+        return list(own.request.infer(values).values())
+
+    return run

@@ -1,0 +1,1 @@
+"""Learning a label of whole slides from their embeddings."""

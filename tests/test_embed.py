@@ -1,0 +1,94 @@
+"""`snakemake embed`: features with no model, planned and resumed as classifying is."""
+
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from conftest import TINY_BACKBONE
+from safetensors.torch import load_file, save_file
+from support import embed, read_csv, snakemake, snapshot
+from synthetic import MPP, TILE, section, write_slide
+
+from pachi.errors import InputError
+from pachi.models.backbone import Backbone
+from pachi.models.weights import find_weights
+
+
+@pytest.fixture
+def job(tmp_path, weights):
+    write_slide(tmp_path / "slides/a.svs", "nX", "nn")
+    write_slide(tmp_path / "slides/blank.svs", " ")
+    places = {name: tmp_path / name for name in ("slides", "results")}
+    return places | {"weights": weights, "encoder": TINY_BACKBONE, "model_mpp": MPP}
+
+
+def test_every_slide_gets_a_row_and_only_what_is_missing_is_redone(job, tmp_path, weights):
+    folder = job["results"] / "embeddings" / TINY_BACKBONE
+    (job["slides"] / "broken.svs").write_bytes(b"not a slide")
+    done = snakemake(tmp_path, "embed", **job)
+    assert done.returncode == 1
+    assert "1 of 3 slides failed" in done.stdout
+    rows = read_csv(folder.with_name(f"{TINY_BACKBONE}.csv"))
+    assert [row["status"] for row in rows] == ["ok", "no_tissue", "failed"]
+    assert [path.name for path in folder.iterdir()] == ["a.h5"]
+    assert not (job["results"] / "stores").exists()
+
+    with h5py.File(folder / "a.h5") as file:
+        assert file["coords"][:].tolist() == [[224, 224], [448, 224], [224, 448], [448, 448]]
+        assert file["coords"].attrs["patch_size_level0"] == TILE
+        assert file.attrs["tile_size_um"] == pytest.approx(TILE * MPP)
+        assert file["feats"] == file["features"]
+        tile = torch.tensor(section("nX", "nn")[224:448, 448:672]).permute(2, 0, 1)[None] / 255
+        network = Backbone(f"embedding:{TINY_BACKBONE}", find_weights(TINY_BACKBONE, weights))
+        errors = np.linalg.norm(file["features"][:] - network(tile).flatten().numpy(), axis=1)
+        assert errors[1] < 0.2 * errors[[0, 2, 3]].min()
+
+    before = snapshot(job["results"])
+    for name in ("b", "c"):
+        write_slide(job["slides"] / f"{name}.svs")
+    done = snakemake(tmp_path, folder / "b.h5", **job)
+    assert done.returncode == 0, done.stdout
+    assert dict(snapshot(job["results"]).items() - before.items()).keys() == {
+        f"embeddings/{TINY_BACKBONE}/b.h5"
+    }
+
+
+def test_a_lost_file_is_made_again_and_a_users_own_is_never_replaced(job):
+    path = job["results"] / "embeddings" / TINY_BACKBONE / "a.h5"
+    embed(**job)
+    assert not embed(**job).batches
+    path.unlink()
+    assert [batch.slides for batch in embed(**job).batches] == [[0]]
+    path.write_text("mine")
+    with pytest.raises(InputError, match=r"a\.h5 has been changed"):
+        embed(**job)
+    assert path.read_text() == "mine"
+
+
+def test_embeddings_of_two_sets_of_weights_are_never_mixed(job, tmp_path):
+    embed(**job)
+    other = shutil.copytree(job["weights"], tmp_path / "other")
+    file = other / TINY_BACKBONE / "model.safetensors"
+    save_file({name: 2 * values for name, values in load_file(file).items()}, file)
+    write_slide(job["slides"] / "b.svs")
+    with pytest.raises(InputError, match="are not those that made"):
+        embed(**job | {"weights": other})
+
+
+def test_a_folder_whose_weights_change_is_embedded_again(job, tmp_path):
+    folder = shutil.copytree(job.pop("weights") / TINY_BACKBONE, tmp_path / "my encoder")
+    embed(**job | {"encoder": folder})
+    state = load_file(folder / "model.safetensors")
+    save_file({name: 2 * values for name, values in state.items()}, folder / "model.safetensors")
+    assert [batch.slides for batch in embed(**job | {"encoder": folder}).batches] == [[0, 1]]
+    with h5py.File(job["results"] / "embeddings/my-encoder/a.h5") as file:
+        assert file["features"].attrs["encoder"] == "my-encoder"
+
+
+def test_without_an_encoder_it_is_the_default_models_backbone_and_exact(job):
+    embed(slides=job["slides"], results=job["results"], device="cpu")
+    with h5py.File(job["results"] / "embeddings/default/a.h5") as file:
+        assert file["features"].shape == (9, 512)
+    assert "int8" not in read_csv(job["results"] / "embeddings/default.csv")[0]["engine"]
