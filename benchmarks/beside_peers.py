@@ -5,51 +5,91 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, count_tiles, row, seconds_of, snakemake, timed
+import numpy as np
+import pandas as pd
+from common import ROOT, count_tiles, read_cohort, row, seconds_of, snakemake, timed
 from inputs import Bench
 
+import pachi
 from pachi._plumbing.pixels import Array
+from pachi.models.description import model_folder, read_description
 from pachi.pipeline.jobs.tile import tile_slide
 from pachi.store.arrays import open_store, read_rows
 from pachi.store.layout import store_attributes
+from pachi.store.tiles import read_ahead
 
 PEER = ROOT / "benchmarks/peer.py"
+BIOPSY, ENCODER, ENCODER_MPP = "breast-lobular", "vit_small_patch14_dinov2.lvd142m", 1.1
+ENGINE_TILES = 400
 
 
-def _prepare(bench: Bench, slides: Path) -> None:
-    """Fetch and convert the network, for pachi and for WSInfer."""
-    snakemake(bench.work, results=bench.fresh(), model="paper")
-    if bench.wsinfer and not (bench.work / "model.pt").exists():
-        timed([sys.executable, PEER, "torchscript", slides, bench.work / "peer"], bench.work)
-
-
-def _beside_peers(bench: Bench, slides: Path, peers: list[str]) -> None:
-    _prepare(bench, slides)
+def _beside_peers(bench: Bench, name: str, slides: Path, peers: list[str]) -> None:
+    is_model = name != ENCODER
+    mpp = read_description(model_folder(name)).mpp if is_model else ENCODER_MPP
+    target = [] if is_model else ["embed"]
+    config = {"model": name} if is_model else {"encoder": name, "model_mpp": mpp}
+    snakemake(bench.work, *target, results=bench.fresh(), **config)  # Fetches and converts.
     row("Tool", "Tiles", "Seconds", "Tiles/s", "Without start-up", "Peak GB", "pachi is faster by")
-    ours = snakemake(bench.work, slides=slides, results=bench.fresh(), model="paper")
+    ours = snakemake(bench.work, *target, slides=slides, results=bench.fresh(), **config)
     tiles = count_tiles(bench.work / "results")
     rate = tiles / ours.seconds
     row("pachi", tiles, f"{ours.seconds:.0f}", f"{rate:.2f}", "", f"{ours.peak_gb:.1f}", "")
-
-    shared = bench.fresh("peer-slides")
-    shared.mkdir()
-    for path in sorted(slides.iterdir())[: bench.peer_slides]:
-        (shared / path.name).symlink_to(path)
-    for peer in [*peers, "wsinfer"] if bench.wsinfer else peers:
+    arguments = [name, mpp, slides, bench.work / "peer"]
+    for peer in peers:
+        if peer == "wsinfer":
+            if not bench.wsinfer:
+                continue
+            timed([sys.executable, PEER, "torchscript", *arguments], bench.work)
         python = bench.wsinfer if peer == "wsinfer" else sys.executable
-        whole = timed([python, PEER, peer, shared, bench.work / "peer"], bench.work)
+        whole = timed([python, PEER, peer, *arguments], bench.work)
         count, seconds = map(float, whole.output.strip().splitlines()[-1].split())
         rates = f"{count / whole.seconds:.2f}", f"{count / seconds:.2f}"
         ratios = f"{rate * whole.seconds / count:.2f} ({rate * seconds / count:.2f})"
         row(peer, int(count), f"{whole.seconds:.0f}", *rates, f"{whole.peak_gb:.1f}", ratios)
 
 
-def peers_large(bench: Bench) -> None:
-    _beside_peers(bench, bench.slides("large", 4, 9, 9), ["tiatoolbox"])
+def default_model(bench: Bench) -> None:
+    _beside_peers(bench, "default", bench.real(), ["tiatoolbox", "tiatoolbox-fastest"])
+    _beside_peers(bench, "default", bench.real(BIOPSY), ["tiatoolbox"])
 
 
-def peers_small(bench: Bench) -> None:
-    _beside_peers(bench, bench.slides("small", 1, 2, 3), ["tiatoolbox", "tiatoolbox-fastest"])
+def paper_model(bench: Bench) -> None:
+    _beside_peers(
+        bench, "paper", bench.real(BIOPSY), ["tiatoolbox", "tiatoolbox-fastest", "wsinfer"]
+    )
+
+
+def embedding(bench: Bench) -> None:
+    _beside_peers(bench, ENCODER, bench.real(BIOPSY), ["tiatoolbox"])
+
+
+def engines(bench: Bench) -> None:
+    """The default model on all the scans: the engine alone, and how far it is from fp32."""
+    slides, results = bench.real(), bench.fresh()
+    whole = snakemake(bench.work, slides=slides, results=results, keep_tiles=True)
+    exact = bench.fresh("exact")
+    snakemake(bench.work, slides=slides, results=exact, engine="torch")
+    stores = [(path, read_rows(open_store(path), "used")) for path in results.glob("tile_stores/*")]
+    tiles, model = (
+        np.concatenate(list(read_ahead(stores, 1)))[:ENGINE_TILES],
+        pachi.load_model(device="cpu"),
+    )
+    model.predict(tiles[:8])
+    alone = len(tiles) / seconds_of(lambda: model.predict(tiles))
+    rate = count_tiles(results) / whole.seconds
+    row("Engine alone, tiles/s", f"{alone:.1f}")
+    row("Whole command, tiles/s", f"{rate:.1f}, or {rate / alone:.0%} of that")
+    fast, slow = (
+        pd.concat(map(pd.read_csv, sorted(folder.glob("tiles/*.csv")))).filter(like="prob_")
+        for folder in (results, exact)
+    )
+    errors = (fast - slow).abs()
+    row(
+        "Error against fp32",
+        f"{errors.mean().max():.4f} on average, {errors.max().max():.3f} at most",
+    )
+    calls = [[(r["category"], r["status"]) for r in read_cohort(f)] for f in (results, exact)]
+    row("The same calls", calls[0] == calls[1])
 
 
 def reading(bench: Bench) -> None:

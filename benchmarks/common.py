@@ -87,12 +87,17 @@ def snakemake(folder: Path, *arguments: str, **config: Any) -> Timing:
     )
 
 
+def read_csv(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def read_cohort(results: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader((results / "cohort.csv").read_text().splitlines()))
+    return read_csv(results / "cohort.csv")
 
 
 def count_tiles(results: Path) -> int:
-    return sum(int(row["tiles"]) for row in read_cohort(results))
+    (table,) = [*results.glob("cohort.csv"), *results.glob("embeddings/*.csv")]
+    return sum(int(row["tiles"]) for row in read_csv(table))
 
 
 def row(*cells: object) -> None:

@@ -22,7 +22,7 @@ from pachi.errors import InputError
 from pachi.models.backbone import Backbone, Backbones
 from pachi.models.description import model_folder
 from pachi.models.engines.base import join
-from pachi.models.engines.pytorch import COMPILE_FROM_TILES, TorchEngine
+from pachi.models.engines.pytorch import TorchEngine
 from pachi.models.heads import load_heads
 from pachi.models.weights import PAPER_BACKBONES, find_weights
 
@@ -78,9 +78,9 @@ def main() -> int:
     print(f"eager fp32: {base_rate:,.1f} tiles/s")
 
     worst = 0.0
-    for tuned, job in ((False, 0), (True, 0), (True, COMPILE_FROM_TILES)):
+    for tuned in (False, True):
         start = time.perf_counter()
-        engine = TorchEngine(network.cpu(), heads, args.device, tuned, job)
+        engine = TorchEngine(network.cpu(), heads, args.device, tuned)
         features = join(list(engine.run(batches[:16])))["features"][-len(tiles) :]
         warm_up, start = time.perf_counter() - start, time.perf_counter()
         list(engine.run(batches))

@@ -23,8 +23,16 @@ from pachi.slides.pyramid import write_pyramid
 class Bench:
     work: Path
     fields: list[Patch]
+    scans: Path
     wsinfer: Path | None
-    peer_slides: int
+
+    def real(self, *names: str) -> Path:
+        """A folder of links to those scans, or to all that are H&E."""
+        (folder := self.fresh("scans")).mkdir()
+        for path in self.scans.glob("*.tif"):
+            if path.stem in names or not (names or path.stem.endswith("-pas")):
+                (folder / path.name).symlink_to(path)
+        return folder
 
     def slides(
         self, name: str, count: int, rows: int, columns: int, mpp: float = 0.5, **options: Any

@@ -1,6 +1,6 @@
 """Times each stage and each interface, beside tiatoolbox and WSInfer. Run it on a quiet machine.
 
-    python benchmarks/speed.py --bach DIR --work DIR [--wsinfer PYTHON] [PART ...]
+    python benchmarks/speed.py --bach DIR --scans DIR --work DIR [--wsinfer PYTHON] [PART ...]
 
 It prints Markdown tables. docs/speed.md has the method and the current figures.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in a job. The peers' PyTorch does not use it.
 
-from beside_peers import peers_large, peers_small, reading
+from beside_peers import default_model, embedding, engines, paper_model, reading
 from inputs import Bench
 from stages import dry_runs, interfaces, large_slides, many_slides, viewer
 
@@ -20,7 +20,7 @@ from pachi.datasets.bach import read_bach
 PARTS = {
     part.__name__: part
     for part in (
-        *(peers_large, peers_small, reading),
+        *(default_model, paper_model, embedding, engines, reading),
         *(large_slides, viewer, many_slides, dry_runs, interfaces),
     )
 }
@@ -33,13 +33,12 @@ if __name__ == "__main__":
     parser.add_argument("--bach", type=Path, required=True, help="slides are assembled from it")
     parser.add_argument("--work", type=Path, required=True, help="a folder for about 6 GB")
     parser.add_argument("--wsinfer", type=Path, help="the python of an environment with WSInfer")
-    parser.add_argument("--peer-slides", type=int, default=4, help="give the peers only so many")
+    parser.add_argument("--scans", type=Path, required=True, help="as in docs/model-card.md")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     fields = [patch for patch in read_bach(args.bach) if not patch.test]
-    bench = Bench(
-        args.work.absolute(), fields, args.wsinfer and args.wsinfer.absolute(), args.peer_slides
-    )
+    wsinfer = args.wsinfer and args.wsinfer.absolute()
+    bench = Bench(args.work.absolute(), fields, args.scans.absolute(), wsinfer)
     for name in args.parts or PARTS:
         print(f"\n## {name}\n")
         PARTS[name](bench)

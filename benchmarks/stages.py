@@ -12,16 +12,19 @@ import httpx
 import numpy as np
 from common import CORES, ROOT, count_tiles, row, seconds_of, snakemake, timed
 from inputs import Bench
+from tqdm import tqdm
 
 import pachi
 from pachi._plumbing.files import folder_bytes, read_json, write_json
 from pachi._plumbing.pixels import Array
 from pachi.datasets.images import at_scale, cut_tiles
 from pachi.models.description import Description
-from pachi.pipeline.jobs.classify import classify_stores
+from pachi.pipeline.freshness import SlideJob
 from pachi.pipeline.jobs.cohort import write_cohort
 from pachi.pipeline.jobs.report import report_slide
+from pachi.pipeline.jobs.score import score_stores
 from pachi.pipeline.jobs.tile import tile_store
+from pachi.pipeline.plan import Plan
 from pachi.store.layout import store_attributes
 
 JOB = [sys.executable, ROOT / "workflow/scripts/job.py"]
@@ -52,6 +55,11 @@ class _NoOp:
             }
 
 
+def _classify(plan: Plan, jobs: list[SlideJob]) -> None:
+    engine, bar = _NoOp(plan.run.model), tqdm(disable=True)
+    list(score_stores(plan.run, jobs, plan.tile_folder(0), engine, CORES, bar))
+
+
 def large_slides(bench: Bench) -> None:
     row("What", "Tiles", "Seconds", "Figure")
     slides = {
@@ -72,8 +80,7 @@ def large_slides(bench: Bench) -> None:
     batch = [replace(job, slide=replace(job.slide, name=f"copy-{n}")) for n in range(5)]
     for copy in batch:
         shutil.copytree(tile_store(folder, job), tile_store(folder, copy))
-    engine = _NoOp(plan.run.model)
-    seconds = seconds_of(lambda: classify_stores(plan.run, [job, *batch], folder, engine, CORES))
+    seconds = seconds_of(lambda: _classify(plan, [job, *batch]))
     for copy in batch:
         shutil.rmtree(plan.run.settings.layout.of("store", copy.id))
     row(
@@ -96,7 +103,7 @@ def viewer(bench: Bench) -> None:
     row("100,000 x 80,000", "Median ms", "95th percentile", "Slowest")
     plan = bench.plan(bench.giant("giant", 100_000, 80_000, True, 0.85))
     timed([*JOB, "tile", "--run", plan.run.folder, "--batch", 0, "--threads", CORES], bench.work)
-    classify_stores(plan.run, plan.jobs, plan.tile_folder(0), _NoOp(plan.run.model), CORES)
+    _classify(plan, plan.jobs)
     command = [sys.executable, "-m", "pachi", "view", plan.run.settings.results]
     rng = np.random.default_rng(0)
     with (
@@ -184,6 +191,12 @@ def interfaces(bench: Bench) -> None:
     row("Its rerun", f"{snakemake(bench.work, results='results').seconds:.1f}", "")
     command = timed([sys.executable, "-m", "pachi", "run", "--results", bench.fresh()], bench.work)
     row("The demo through `pachi run`", f"{command.seconds:.1f}", "")
+    for what, words in {
+        "`pachi check`, the nine scans": ["check", bench.real()],
+        "`pachi status`": ["status", "results"],
+        "`pachi compare`": ["compare", "results", "results"],
+    }.items():
+        row(what, f"{timed([sys.executable, '-m', 'pachi', *words], bench.work).seconds:.1f}", "")
     model = pachi.load_model(device="cpu")
     tiles = np.concatenate(
         [cut_tiles(at_scale(field, model.description.mpp)) for field in bench.fields[:16]]

@@ -13,6 +13,7 @@ import pachi
 from pachi.datasets.discovery import Slide
 from pachi.datasets.targets import known_labels, training_labels
 from pachi.errors import InputError
+from pachi.models import description
 from pachi.models.description import read_description
 from pachi.pipeline import freshness
 from pachi.pipeline.dataset_job import DatasetJob
@@ -100,10 +101,10 @@ def test_it_calls_new_slides_and_patients_and_attends_to_the_lesion(new, tmp_pat
     assert read_csv(results / "validation/counts.csv")[0] == {
         **{"of": "slides", "labelled": "4", "right": "4", "no_call": "0", "wrong": "0"}
     }
-    before = snapshot(results / "embeddings")
+    before = snapshot(results / "embeddings" / TINY_BACKBONE)
     strict = run(**new, min_confidence=1)["n0"]
     assert (strict["status"], strict["prob_dense"]) == ("no_call", rows["n0"]["prob_dense"])
-    assert snapshot(results / "embeddings") == before
+    assert snapshot(results / "embeddings" / TINY_BACKBONE) == before
 
 
 def test_validation_leaves_out_its_training_slides_and_their_patients(trained, new):
@@ -162,7 +163,8 @@ def test_a_fold_learns_nothing_from_the_slides_that_it_holds_out(quick):
 
 
 def test_pooling_only_the_foci_fills_the_subtype(trained, new, tiny, monkeypatch, quick):
-    monkeypatch.setattr(freshness, "DEFAULT_MODEL", tiny["model"])
+    for module in (description, freshness):
+        monkeypatch.setattr(module, "DEFAULT_MODEL", tiny["model"])
     config, _ = trained
     run(
         **{name: config[name] for name in ("slides", "results", "weights", "device")},

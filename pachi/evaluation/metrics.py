@@ -109,11 +109,15 @@ def _wilson_lower(share: float, count: int) -> float:
 
 
 def reliable_confidence(
-    confidence: Array, right: Array, patients: Array, weights: Array | None = None
+    confidence: Array,
+    right: Array,
+    patients: Array,
+    weights: Array | None = None,
+    lowest: float = 0.5,
 ) -> float | None:
     """The lowest confidence from which held-out answers were reliably right, if there is one."""
     weights = np.ones(len(right)) if weights is None else weights
-    for level in np.arange(0.5, 0.96, 0.05):
+    for level in np.arange(lowest, 0.96, 0.05):
         if (count := len(set(patients[(named := confidence >= level)]))) >= MIN_PATIENTS:
             share = min(1.0, float(np.average(right[named], weights=weights[named])))
             if share >= MIN_PRECISION and _wilson_lower(share, count) >= MIN_LOWER_BOUND:

@@ -26,7 +26,6 @@ MIN_IMAGES = 200  # Fewer would not show the ranges that other slides reach.
 RANGE_TILES = CHECK_TILES = 256
 # A cohort has far more tiles than the check, and so a worse one. The check must leave room for it.
 MAX_CHECK_ERROR = 0.6 * MAX_ERROR
-FLOAT_LAYERS = (0, 2, 13, 40, 100)  # The first round worst, and are left out until the check holds.
 
 
 def _tiles(patches: Sequence[Patch], view: View, count: int, seed: int, workers: int) -> Array:
@@ -75,11 +74,7 @@ def calibrate_int8(
         candidates = [int8.load_ranges(base / INT8_FILE, earlier["sha256"])]
     else:
         found = int8.measure_ranges(graph, _tiles(patches, view, RANGE_TILES, 0, workers), workers)
-        candidates = [
-            dict(list(found.items())[skipped:])
-            for skipped in FLOAT_LAYERS
-            if skipped < len(found) / 2
-        ]
+        candidates = int8.choices(graph, found)
     tiles = _tiles(patches, view, CHECK_TILES, 1, workers)
 
     def scores(backbones: Any, numbers: str) -> Scores:

@@ -27,6 +27,7 @@ INPUT_STEPS = 255
 # add up to no more than this, that cannot overflow, and every processor gives the same sums.
 PAIR_STEPS = 127
 INPUT_SHARES = np.linspace(0, 1, 11)  # Of the channels' unevenness, that may move to the weights.
+COSTLY_SHARE = 0.01  # Of a network's arithmetic.
 MIN_WEIGHT_SHARE = 0.5  # Of a network's weights, that must be in such layers for any gain.
 
 _WITHIN = (1, 2, 3)  # An output channel's weights.
@@ -56,7 +57,6 @@ def can_gain(graph: Any) -> bool:
 
 
 def measure_ranges(graph: Any, tiles: Iterable[Array], workers: int) -> Ranges:
-    """From the first layer to the last."""
     layers, axes = _layers(graph), _ops.constant(np.array([0, 2, 3]))
 
     def moments(values: Any) -> Any:
@@ -74,6 +74,20 @@ def measure_ranges(graph: Any, tiles: Iterable[Array], workers: int) -> Ranges:
         mean, square = np.mean(means, axis=1)
         ranges[key] = np.stack([low.min(axis=0), high.max(axis=0), mean, square - mean**2])
     return ranges
+
+
+def choices(graph: Any, ranges: Ranges) -> list[Ranges]:
+    """Which layers to try, from the fastest choice on.
+
+    The first layers round worst. And a few costly layers give much of the gain for few roundings.
+    """
+    costs = {
+        key: w.size * np.prod(list(node.shape)[2:]) for key, (node, w) in _layers(graph).items()
+    }
+    keys, least = list(ranges), COSTLY_SHARE * sum(costs.values())
+    costly = [key for key in keys if costs[key] >= least]
+    chosen = dict.fromkeys(map(tuple, (keys, keys[2:], costly, costly[4:])))
+    return [{key: ranges[key] for key in own} for own in chosen if own]
 
 
 def load_ranges(path: Path, sha256: str) -> Ranges:

@@ -45,6 +45,7 @@ from pachi.training.task import figures, fit_temperature, rounded
 log = logging.getLogger(__name__)
 
 FOLDS = 5
+LOWEST_CONFIDENCE = 0.7  # However good the model, a slide below this is too near a toss-up.
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def _min_confidence(
     if (held_out["folds"]["auc"][1] or 0) <= 0.5:
         return None
     right, confidence = probabilities.argmax(axis=1) == labels, probabilities.max(axis=1)
-    level = reliable_confidence(confidence, right, patients, balanced_weights(labels, patients))
+    weights = balanced_weights(labels, patients)
+    level = reliable_confidence(confidence, right, patients, weights, LOWEST_CONFIDENCE)
     if level is not None:
         named = confidence >= level
         held_out["named"] = {"slides": int(named.sum()), "right": int(right[named].sum())}
