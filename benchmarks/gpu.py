@@ -1,15 +1,14 @@
-"""Checks the GPU engine's routes against fp32, and times them against eager PyTorch.
+"""Checks the GPU engine against fp32, and times it against eager PyTorch.
 
-    python benchmarks/gpu.py [--tiles N] [--device cuda]
+    python benchmarks/gpu.py [--tiles N] [--device cuda] [--bach DIR --work DIR]
 
-It needs only torch, timm and numpy, and no network: backbones that are not in the hub's cache get
-random weights. It fails if a route's features are more than 1% from fp32.
+It needs no network: backbones that are not in the hub's cache get random weights. It fails if a
+route moves the answers too far. With --bach, it also times the whole command from slide files.
 """
 
 import argparse
 import os
 import sys
-import time
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -17,33 +16,85 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 import torch
+from common import count_tiles, row, seconds_of, snakemake
+from inputs import Bench
 
+from pachi._plumbing.pixels import Array, sample_tiles
+from pachi.datasets.bach import read_bach
+from pachi.datasets.images import at_scale, cut_tiles
 from pachi.errors import InputError
 from pachi.models.backbone import Backbone, Backbones
-from pachi.models.description import model_folder
-from pachi.models.engines.base import join
+from pachi.models.description import SHIPPED_MODELS, model_folder, read_description, weights_folder
+from pachi.models.engines.base import Scores, drift, join
 from pachi.models.engines.pytorch import TorchEngine
-from pachi.models.heads import load_heads
-from pachi.models.weights import PAPER_BACKBONES, find_weights
+from pachi.models.heads import Heads, load_heads
+from pachi.models.weights import find_weights
 
-BATCH, MAX_ERROR = 64, 0.01
-
-
-def backbone(name: str) -> Backbone:
-    try:
-        return Backbone(name, find_weights(name))
-    except InputError:
-        print(f"{name}: random weights")
-        return Backbone(name, None)
+BATCH, SLIDES = 64, 28
+ENCODER = "embedding:vit_small_patch14_dinov2.lvd142m"
 
 
-def eager(
-    network: torch.nn.Module, heads: torch.nn.Module, tiles: np.ndarray, device: str
-) -> np.ndarray:
-    with torch.inference_mode():
-        maps = network(torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2).contiguous() / 255)
-        heads(maps)[0].cpu()
-        return maps.mean(dim=(2, 3)).cpu().numpy()
+def network_of(name: str) -> tuple[Backbones, Heads | None]:
+    folder, backbones = model_folder(name) if name in SHIPPED_MODELS else None, Backbones()
+    for backbone in read_description(folder).backbones if folder else [name]:
+        try:
+            backbones.append(
+                Backbone(backbone, find_weights(backbone, weights_folder(folder, None)))
+            )
+        except InputError:
+            print(f"{backbone}: random weights")
+            backbones.append(Backbone(backbone, None))
+    return backbones, load_heads(folder) if folder else None
+
+
+@torch.inference_mode()
+def eager(network: Backbones, heads: Heads | None, tiles: Array, device: str) -> Scores:
+    maps = network(torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2).contiguous() / 255)
+    scores = {"features": maps.mean(dim=(2, 3))} | (
+        {"probabilities": heads(maps)[0]} if heads else {}
+    )
+    return {name: values.cpu().numpy() for name, values in scores.items()}
+
+
+def check_engine(name: str, batches: list[Array], device: str) -> bool:
+    network, heads = network_of(name)
+    baseline, count = (network.to(device), heads and heads.to(device)), sum(map(len, batches))
+    with torch.backends.cudnn.flags(True, allow_tf32=False):
+        expected = eager(*baseline, batches[0], device)
+    eager(*baseline, batches[0], device)
+    few = batches[: max(1, len(batches) // 4)]
+    base = sum(map(len, few)) / seconds_of(
+        lambda: [eager(*baseline, tiles, device) for tiles in few]
+    )
+    row(name, "eager fp32", f"{base:,.0f}", "", "", "")
+    holds = True
+    for tuned in (False, True):
+        engine = TorchEngine(network.cpu(), heads, device, tuned)
+        found = join(list(engine.run(batches[:16])))
+        moved = drift({key: found[key][: len(batches[0])] for key in expected}, expected)
+        rate = count / seconds_of(lambda engine=engine: list(engine.run(batches)))
+        errors = f"{moved.max_error:.4f}", f"{moved.min_cosine:.5f}"
+        row(name, engine.name, f"{rate:,.0f}", f"{rate / base:.2f}", *errors)
+        holds &= moved.keeps_answers and moved.keeps_features
+    return holds
+
+
+def whole_command(bench: Bench) -> None:
+    slide, slides = bench.giant("giant", 100_000, 80_000, True, 0.85), bench.fresh("slides")
+    slides.mkdir()
+    for number in range(SLIDES):
+        os.link(slide, slides / f"{number}.svs")
+    for target in ([], ["embed"]):
+        job = snakemake(bench.work, *target, slides=slides, results=bench.fresh(), device="cuda")
+        tiles = count_tiles(bench.work / "results")
+        row(
+            " ".join(["snakemake", *target]),
+            f"{tiles:,} tiles",
+            f"{tiles / job.seconds:,.0f}",
+            "",
+            "",
+            "",
+        )
 
 
 def main() -> int:
@@ -52,49 +103,29 @@ def main() -> int:
     )
     parser.add_argument("--tiles", type=int, default=16_384)
     parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--bach", type=Path)
+    parser.add_argument("--work", type=Path, default=Path("work"))
     args = parser.parse_args()
-    args.device = "cuda:0" if args.device == "cuda" else args.device
-    if args.device != "cpu" and not torch.cuda.is_available():
+    device = "cuda:0" if args.device == "cuda" else args.device
+    if device != "cpu" and not torch.cuda.is_available():
         return parser.error("there is no GPU here; --device cpu tries the script itself")
-    hardware = "a CPU" if args.device == "cpu" else torch.cuda.get_device_name()
+    hardware = "a CPU" if device == "cpu" else torch.cuda.get_device_name()
     print(f"torch {torch.__version__} on {hardware}")
     torch.manual_seed(0)
-    network, heads = Backbones(map(backbone, PAPER_BACKBONES)), load_heads(model_folder("paper"))
-    blobs = torch.nn.functional.interpolate(
-        torch.rand(min(BATCH, args.tiles), 3, 40, 40), 224, mode="bilinear"
+    fields = [patch for patch in read_bach(args.bach) if not patch.test] if args.bach else []
+    tiles = (
+        np.stack([cut_tiles(at_scale(f, 1.1))[0] for f in fields[::4]])
+        if fields
+        else sample_tiles()
     )
-    tiles = (255 * blobs).permute(0, 2, 3, 1).contiguous().byte().numpy()
+    tiles = np.resize(tiles, (min(BATCH, args.tiles), *tiles.shape[1:]))
     batches = [tiles] * max(1, args.tiles // len(tiles))
-    count = len(tiles) * len(batches)
-
-    baseline = network.to(args.device), heads.to(args.device), tiles, args.device
-    with torch.backends.cudnn.flags(True, allow_tf32=False):
-        expected = eager(*baseline)
-    eager(*baseline)
-    start = time.perf_counter()
-    for _ in batches:
-        eager(*baseline)
-    base_rate = count / (time.perf_counter() - start)
-    print(f"eager fp32: {base_rate:,.1f} tiles/s")
-
-    worst = 0.0
-    for tuned in (False, True):
-        start = time.perf_counter()
-        engine = TorchEngine(network.cpu(), heads, args.device, tuned)
-        features = join(list(engine.run(batches[:16])))["features"][-len(tiles) :]
-        warm_up, start = time.perf_counter() - start, time.perf_counter()
-        list(engine.run(batches))
-        rate = count / (time.perf_counter() - start)
-        error = float(
-            (np.linalg.norm(features - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-        )
-        worst = max(worst, error if np.isfinite(error) else np.inf)
-        print(
-            f"{engine.name}: {rate:,.1f} tiles/s, {rate / base_rate:.2f} times eager; "
-            f"features within "
-            f"{error:.3%}; batches of {engine.batch_size}; {warm_up:.0f} s to warm up"
-        )
-    return int(worst > MAX_ERROR)
+    row("Network", "Route", "Tiles/s", "Times eager", "Largest error", "Least cosine")
+    holds = [check_engine(name, batches, device) for name in (*SHIPPED_MODELS, ENCODER)]
+    if fields:
+        args.work.mkdir(parents=True, exist_ok=True)
+        whole_command(Bench(args.work.absolute(), fields, Path(), None))
+    return int(not all(holds))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pachi._plumbing.imports import without_module
 from pachi.errors import refuse
 from pachi.models.description import SHIPPED_MODELS, model_folder
 from pachi.models.encoders import ENCODERS
@@ -127,7 +128,8 @@ def _names_a_folder(encoder: str) -> bool:
 
 def load_settings(config: Mapping[str, Any]) -> Settings:
     """Raises InputError, listing everything that is wrong."""
-    from jsonschema import Draft202012Validator
+    with without_module("rfc3987_syntax"):  # It checks addresses, and takes 1.4 s to import.
+        from jsonschema import Draft202012Validator
 
     rules = schema()["properties"]
     problems = []

@@ -18,9 +18,10 @@ from synthetic import write_slide
 from pachi.errors import JobError, StoreError
 from pachi.models.engines import devices
 from pachi.models.engines.cpu import CpuEngine
-from pachi.pipeline.jobs import report, score, tile
+from pachi.pipeline.jobs import score, tile
 from pachi.pipeline.jobs.classify import classify_batch
 from pachi.pipeline.status import describe
+from pachi.reports import slide as slide_files
 from pachi.store.layout import Layout
 from pachi.store.predictions import Predictions
 
@@ -163,7 +164,7 @@ def test_a_file_that_changes_during_the_run_costs_that_slide_only(plan, job, cha
 
 
 def test_a_report_that_cannot_be_made_costs_that_slide_only(plan, job, monkeypatch):
-    real = report.write_slide_files
+    real = slide_files.write_slide_files
 
     def write_slide_files(name, store, *others):
         if name == "a" and len(store):
@@ -171,7 +172,7 @@ def test_a_report_that_cannot_be_made_costs_that_slide_only(plan, job, monkeypat
         return real(name, store, *others)
 
     with monkeypatch.context() as patch:
-        patch.setattr(report, "write_slide_files", write_slide_files)
+        patch.setattr(slide_files, "write_slide_files", write_slide_files)
         rows = finish(plan)
     assert (rows["a"]["status"], rows["b"]["status"]) == ("failed", "ok")
     again = started(**job)

@@ -42,6 +42,12 @@ class Encoder:
         return os.path.isabs(self.source)
 
     @property
+    def spelling(self) -> str:
+        """One name for all the ways of typing it."""
+        name = self.name if self.name in ENCODERS and not self.is_folder else self.source
+        return f"{name}@{self.revision}" if self.revision else name
+
+    @property
     def folder_names(self) -> list[str]:
         """What its folder may be called under `weights`."""
         return list(dict.fromkeys([self.name, os.path.basename(self.source)]))

@@ -40,10 +40,9 @@ def _encoder(settings: Settings) -> tuple[str, dict[str, str], float, Path | Non
         return DEFAULT_ENCODER + mark, model.backbones, model.mpp or 0, settings.model_folder
     if not model and settings.encoder in (None, DEFAULT_ENCODER):
         return DEFAULT_ENCODER, default.backbones, settings.model_mpp or default.mpp, DEFAULT_MODEL
-    (name,) = model.backbones if model else [f"{EMBEDDING}{settings.encoder}"]
-    encoder = encoder_of(name)
+    encoder = encoder_of(next(iter(model.backbones)) if model else settings.encoder or "")
     mpp = model.mpp if model else settings.model_mpp
-    return encoder.name, {name: ""}, mpp or encoder.mpp, None
+    return encoder.name, {f"{EMBEDDING}{encoder.spelling}": ""}, mpp or encoder.mpp, None
 
 
 def embedding_layout(settings: Settings) -> Layout:

@@ -1,7 +1,6 @@
 """OpenVINO, the CPU engine's runtime, loaded so that it reports nothing to its maker."""
 
 import platform
-import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -10,14 +9,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pachi._plumbing.imports import without_module
+
 # It sends usage data on import and on every conversion, unless this package cannot be imported.
-_TELEMETRY = "openvino_telemetry"
-_hidden = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
-
-import openvino  # noqa: E402
-
-if _hidden:
-    del sys.modules[_TELEMETRY]
+with without_module("openvino_telemetry"):
+    import openvino
 
 __all__ = ["VERSION", "Runner", "has_bf16", "has_int8", "load", "openvino", "read"]
 

@@ -64,8 +64,6 @@ def load_pooling(run: RunConfig) -> None:
 
     torch.set_num_threads(1)  # A pool of threads would hang in the children.
     assert run.pooling_model
-    embedding = embedding_run(run.settings, run.number)
-    check_weights(embedding, pinned(embedding))
     _heads(run.settings.model_folder, run.pooling_model.hash)
 
 
@@ -100,6 +98,7 @@ def pool_slide(
     model, embedding = run.pooling_model, embedding_run(run.settings, run.number)
     assert model
     embedded = embedded_slide(embedding, job)
+    check_weights(embedding, pinned(embedding))
     chosen = None
     if classified is not None:
         assert isinstance(run.rule, CallRule)
