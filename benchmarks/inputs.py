@@ -31,7 +31,8 @@ class Bench:
         (folder := self.fresh("scans")).mkdir()
         for path in self.scans.glob("*.tif"):
             if path.stem in names or not (names or path.stem.endswith("-pas")):
-                (folder / path.name).symlink_to(path)
+                # tiatoolbox finds no pixel size in them under their own suffix.
+                (folder / f"{path.stem}.svs").symlink_to(path)
         return folder
 
     def slides(

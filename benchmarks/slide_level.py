@@ -171,7 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--work", type=lambda path: Path(path).absolute(), required=True)
     parser.add_argument("--bach", type=Path)
-    parser.add_argument("--encoder", default="convnext_pico.d1_in1k")
+    parser.add_argument("--encoder", default="default")
     parser.add_argument("--mpp", type=float, default=1.1)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,8 @@ from synthetic import MPP, TILE, section, write_slide
 from pachi.errors import InputError
 from pachi.models.backbone import Backbone
 from pachi.models.weights import find_weights
+from pachi.pipeline.status import describe
+from pachi.store.layout import Layout
 
 
 @pytest.fixture
@@ -60,6 +62,7 @@ def test_a_lost_file_is_made_again_and_a_users_own_is_never_replaced(job):
     embed(**job)
     assert not embed(**job).batches
     path.unlink()
+    assert f"{TINY_BACKBONE}\n2 slides: 1 done, 1 waiting" in describe(Layout(job["results"]))
     assert [batch.slides for batch in embed(**job).batches] == [[0]]
     path.write_text("mine")
     with pytest.raises(InputError, match=r"a\.h5 has been changed"):

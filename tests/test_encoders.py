@@ -6,13 +6,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import synthetic
 import timm
 import torch
 import transformers
 from huggingface_hub import constants
 from safetensors.torch import save_file
+from support import options_of
 from timm.layers import SwiGLUPacked
 
+import pachi
 from pachi._plumbing.pixels import sample_tiles
 from pachi.errors import InputError
 from pachi.models.backbone import Backbone
@@ -21,6 +24,7 @@ from pachi.models.engines.base import drift, join
 from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
 from pachi.models.weights import find_weights, hash_weights
+from pachi.training.train import train
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 HALVES = [0.5] * 3, [0.5] * 3
@@ -144,6 +148,21 @@ def test_under_the_tile_head_no_token_is_dropped(tmp_path):
     np.testing.assert_allclose(maps[:, 96:].mean(dim=(2, 3)), expected[:, 48:], atol=1e-4)
 
 
+def test_one_command_trains_the_tile_head_on_an_encoder(datasets, tmp_path):
+    stand_in("phikon", tmp_path / "phikon")
+    config = {"weights": tmp_path, "results": tmp_path / "results", "device": "cpu"}
+    choices = {"encoder": "phikon", "model_mpp": 1.3, "copies": 0, "epochs": 1, "engine": "torch"}
+    folder = train(options_of(**config, **choices, bach=datasets["bach"]))
+    model = pachi.load_model(folder, "cpu", weights=tmp_path)
+    assert (list(model.description.backbones), model.description.channels) == (
+        ["encoder:phikon"],
+        96,
+    )
+    assert model.description.stain["method"] == "none"
+    tiles = np.stack([synthetic.tissue(kind) for kind in ("normal", "invasive")])
+    assert model.predict(tiles).idxmax(axis=1).tolist() == ["prob_normal", "prob_invasive"]
+
+
 def test_the_file_that_is_hashed_is_the_file_that_is_loaded(tmp_path):
     expected = stand_in("uni", tmp_path / "uni")
     state = torch.load(tmp_path / "uni/pytorch_model.bin")
@@ -164,6 +183,7 @@ def test_weights_that_do_not_fit_and_names_that_do_not_exist_are_named(tmp_path)
     with pytest.raises(InputError, match="Did you mean virchow2"):
         find_weights("virchow")
     assert encoder_of("hf-hub:mahmoodlab/uni@abc") == encoder_of("UNI@abc")
+    assert [encoder_of(n).spelling for n in ("MahmoodLab/UNI", "other/uni")] == ["uni", "other/uni"]
 
 
 def test_a_gated_encoder_says_how_to_get_access(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import pachi
+from pachi.models.attention import load_attention
 from pachi.models.description import read_description
 from pachi.models.heads import load_heads
 from pachi.reports.summary import summarise
@@ -62,3 +63,15 @@ def test_a_finetuned_model_of_format_2_gives_the_probabilities_that_it_gave():
         [0.1557, 0.0881, 0.285, 0.4712], abs=2e-4
     )
     assert load_heads(folder).anchors.shape == (2, 64, 4, 4)
+
+
+def test_a_slide_level_model_of_format_3_gives_the_logits_that_it_gave():
+    folder = STORE.with_name("format-3-model")  # Random weights, on embeddings of four channels.
+    model = read_description(folder)
+    assert (model.pooling.target, model.classes) == ("histology", ["ductal", "lobular"])
+    assert [model.trained_on.has(patient=name) for name in ("p1", "P2")] == [True, False]
+    features = np.linspace(-2, 2, 12, dtype="f4").reshape(3, 4)
+    logits, attention, _ = load_attention(folder).of_slide(features)
+    assert [*logits, *attention] == pytest.approx(
+        [2.1625, 7.7347, 0.0354, 0.0634, 0.9012], abs=1e-4
+    )

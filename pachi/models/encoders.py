@@ -44,7 +44,8 @@ class Encoder:
     @property
     def spelling(self) -> str:
         """One name for all the ways of typing it."""
-        name = self.name if self.name in ENCODERS and not self.is_folder else self.source
+        is_listed = self.name in ENCODERS and ENCODERS[self.name].source == self.source
+        name = self.name if is_listed else self.source
         return f"{name}@{self.revision}" if self.revision else name
 
     @property

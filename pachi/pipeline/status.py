@@ -26,8 +26,10 @@ def _slide_status(run: RunConfig, job: SlideJob) -> SlideStatus:
     if run.is_reported(job, receipt) or (receipt.get("retry") and run.is_fresh(job, receipt)):
         return SlideStatus(job.slide.name, receipt["row"]["status"], receipt["row"]["reason"])
     if not run.is_classified(job):
-        return SlideStatus(job.slide.name, "waiting", "to be classified")
-    record = store_attributes(run.settings.layout.of("store", job.id))
+        return SlideStatus(
+            job.slide.name, "waiting", f"to be {'embedded' if run.embeds else 'classified'}"
+        )
+    record = store_attributes(run.layout.of("store", job.id))
     return SlideStatus(
         job.slide.name, record.get("status", "waiting"), record.get("reason", "to be reported")
     )
@@ -50,14 +52,21 @@ def raise_for_failures(table: Path) -> None:
 
 
 def describe(layout: Layout, everything: bool = False) -> str:
-    """The last run's slides, as they stand now."""
-    if not (number := last_number(layout)):
+    """The slides of the last run, and of the last for each encoder, as they stand now."""
+    encoders = sorted(path.name for path in layout.state.glob("embeddings/*"))
+    layouts = [Layout(layout.root, encoder) for encoder in ("", *encoders)]
+    if not (started := list(filter(last_number, layouts))):
         raise InputError(f"No run on slides has started in {layout.root}.")
-    plan = load_plan(layout.runs / str(number))
+    return "\n\n".join(_describe_run(own, everything) for own in started)
+
+
+def _describe_run(layout: Layout, everything: bool) -> str:
+    plan = load_plan(layout.runs / str(number := last_number(layout)))
     slides = [_slide_status(plan.run, job) for job in plan.jobs]
     counts = Counter(slide.status for slide in slides)
     done = len(slides) - counts["waiting"] - counts["failed"]
     lines = [
+        *[f"Embedding with {layout.encoder}"] * bool(layout.encoder),
         f"{len(slides):,} slides: {done:,} done, {counts['waiting']:,} waiting, "
         f"{counts['failed']:,} failed",
         f"Of those done: {counts['ok']:,} ok, {counts['no_call']:,} no_call, "
@@ -65,7 +74,7 @@ def describe(layout: Layout, everything: bool = False) -> str:
     ]
     if is_locked(layout, "slides"):
         lines.append(f"A run is in progress. Its logs are in {layout.logs / str(number)}.")
-    elif counts["waiting"] or not layout.cohort_files["cohort"].exists():
+    elif counts["waiting"] or not (layout.encoder or layout.cohort_files["cohort"].exists()):
         lines.append("The last run stopped early, or did only some slides. Run it again to finish.")
     for status in ("failed", "no_call", "no_tissue", "waiting"):
         if chosen := [slide for slide in slides if slide.status == status]:

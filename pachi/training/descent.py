@@ -29,7 +29,9 @@ SHOWN_STEPS = 20  # The loss that is shown is their mean.
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    from pachi.models.engines.runtime import has_bf16
+
+    return has_bf16()
 
 
 class Network(nn.Module):

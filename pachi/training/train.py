@@ -39,13 +39,11 @@ log = logging.getLogger(__name__)
 
 def _new_backbones(options: TrainingOptions) -> dict[str, str]:
     """A transformer brings its published embedding, however it was named."""
-    names, folder = backbones_needed("train", options), options.compute.weights
-    return {
-        f"{EMBEDDING_AND_MAPS}{bare_name(name)}"
-        if has_tokens(find_weights(name, folder))
-        else name: sha256
-        for name, sha256 in hash_weights(names, folder).items()
-    }
+    folder, backbones = options.compute.weights, {}
+    for name, sha256 in hash_weights(backbones_needed("train", options), folder).items():
+        is_transformer = has_tokens(find_weights(name, folder))
+        backbones[f"{EMBEDDING_AND_MAPS}{bare_name(name)}" if is_transformer else name] = sha256
+    return backbones
 
 
 def _trainer(

@@ -26,6 +26,7 @@ def _core() -> Any:
     return openvino.Core()
 
 
+@cache
 def has_bf16() -> bool:
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 

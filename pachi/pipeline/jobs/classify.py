@@ -67,8 +67,8 @@ def _classified(
                 yield from classify(jobs)
             except StoreError as error:
                 log.warning("%s Its slide is tiled again.", error)
-                for job in (job for job in jobs if job.id in left):  # Makes room for the next.
-                    remove(tile_store(folder, job))
+            for job in (job for job in jobs if job.id in left):  # Or the tiler would wait for room.
+                remove(tile_store(folder, job))
         # What is left has failed, met a fault, or had its store lost or damaged.
         for job in list(left.values()):
             if not run.is_settled(job):
