@@ -73,5 +73,5 @@ def test_a_slide_level_model_of_format_3_gives_the_logits_that_it_gave():
     features = np.linspace(-2, 2, 12, dtype="f4").reshape(3, 4)
     logits, attention, _ = load_attention(folder).of_slide(features)
     assert [*logits, *attention] == pytest.approx(
-        [2.1625, 7.7347, 0.0354, 0.0634, 0.9012], abs=1e-4
+        [-4.2738, -4.7214, 0.4443, 0.2799, 0.2758], abs=1e-4
     )

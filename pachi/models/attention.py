@@ -10,7 +10,7 @@ from pachi._plumbing.pixels import Array
 from pachi.models.description import CATEGORY, read_description
 from pachi.models.heads import head_weights
 
-HIDDEN, GATES, DROPOUT = 128, 64, 0.25
+HIDDEN, GATES, DROPOUT = 64, 32, 0.25
 TILES_AT_ONCE = 4096
 
 
