@@ -67,8 +67,6 @@ def engines(bench: Bench) -> None:
     """The default model on all the scans: the engine alone, and how far it is from fp32."""
     slides, results = bench.real(), bench.fresh()
     whole = snakemake(bench.work, slides=slides, results=results, keep_tiles=True)
-    exact = bench.fresh("exact")
-    snakemake(bench.work, slides=slides, results=exact, engine="torch")
     stores = [(path, read_rows(open_store(path), "used")) for path in results.glob("tile_stores/*")]
     tiles, model = (
         np.concatenate(list(read_ahead(stores, 1)))[:ENGINE_TILES],
@@ -79,6 +77,8 @@ def engines(bench: Bench) -> None:
     rate = count_tiles(results) / whole.seconds
     row("Engine alone, tiles/s", f"{alone:.1f}")
     row("Whole command, tiles/s", f"{rate:.1f}, or {rate / alone:.0%} of that")
+    exact = bench.fresh("exact")
+    snakemake(bench.work, slides=slides, results=exact, engine="torch")
     fast, slow = (
         pd.concat(map(pd.read_csv, sorted(folder.glob("tiles/*.csv")))).filter(like="prob_")
         for folder in (results, exact)

@@ -2,6 +2,7 @@ import json
 import logging
 import shutil
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from pachi.models.description import DEFAULT_MODEL, INT8_FILE, SHIPPED_MODELS, r
 from pachi.models.engines import cpu, devices, runtime, tracing
 from pachi.models.engines.base import drift, join
 from pachi.models.engines.choice import open_engine
+from pachi.models.engines.conversion import converted_backbones
 from pachi.models.engines.devices import Compute
 from pachi.models.engines.pytorch import TorchEngine, fold_batch_norm
 from pachi.pipeline.jobs.prepare import prepare_run
@@ -42,6 +44,19 @@ def test_a_shipped_model_runs_in_int8_within_the_bound(model, caplog):
     np.testing.assert_allclose(
         [fast.iloc[:, :4].sum(axis=1), fast.iloc[:, 4:].sum(axis=1)], 1, atol=1e-5
     )
+
+
+def test_the_runtimes_first_call_is_made_before_any_worker_can(tiny, monkeypatch):
+    real, threads = runtime.openvino.InferRequest.infer, []
+
+    def infer(*arguments):
+        threads.append(threading.current_thread())
+        return real(*arguments)
+
+    graph = converted_backbones(read_description(tiny["model"]).backbones, tiny["weights"])
+    monkeypatch.setattr(runtime.openvino.InferRequest, "infer", infer)
+    runtime.load(graph, 2)
+    assert threads == [threading.current_thread()]
 
 
 def test_features_that_are_kept_are_not_moved_by_int8():

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pachi._plumbing.imports import without_module
@@ -56,4 +57,7 @@ def load(graph: Any, workers: int, floats: str = "f32") -> Runner:
             own.request = compiled.create_infer_request()
         return list(own.request.infer(values).values())
 
+    # The bindings set themselves up in their first call, and deadlock if two threads make it.
+    (port,) = compiled.inputs
+    run(np.zeros(port.shape, port.element_type.to_dtype()))
     return run
