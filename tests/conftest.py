@@ -10,6 +10,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Two pytest workers share the cores, and PyTorch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 TINY_BACKBONE = "test_resnet.r160_in1k"
 
 

@@ -19,7 +19,7 @@ PINNED = [
 def test_its_output_on_a_fixed_slide(tmp_path):
     pixels = np.pad(sample_picture(), ((492, 492), (492, 492), (0, 0)), constant_values=GLASS)
     slide = write_pyramid(tmp_path / "a.tiff", pixels, 0.5, compression="zlib")
-    run(slides=slide, results=tmp_path / "results", device="cpu")
+    run(slides=slide, results=tmp_path / "results", device="cpu", engine="torch")
     tiles = read_csv(tmp_path / "results/tiles/a.csv")
     names = ("normal", "benign", "in_situ", "invasive")
     found = [[float(tile[f"prob_{name}"]) for name in names] for tile in tiles]
