@@ -36,6 +36,7 @@ class Settings:
     min_area_mm2: float | None
     min_fraction: float | None
     focus_confidence: float | None
+    max_risk: float | None
     exports: list[str]
     keep_tiles: bool
     keep_maps: bool
@@ -59,6 +60,7 @@ class Settings:
     tumour_only: bool
     fold_by: str | None
     severity: list[str]
+    tumour: list[str]
     recipe: str | None
     backbones: list[str]
     stain: str | None

@@ -1,11 +1,14 @@
 """From a slide-level model's probabilities to a class, for a slide or for a patient."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.models.description import Pooling
+from pachi.aggregate.call import Call
+from pachi.aggregate.tiles import TileMap
+from pachi.models.rules import Pooling
 
 # A tile's attention is shown against an even share: under it, or from these times as much.
 BAND_EDGES = (1, 2, 4, 8)
@@ -23,6 +26,20 @@ def name_class(probabilities: Array, classes: Sequence[str], rule: Pooling) -> t
             f"{rule.min_confidence:.0%}."
         )
     return top, ""
+
+
+@dataclass(frozen=True)
+class AttentionCaller:
+    rule: Pooling
+
+    def call(self, tiles: TileMap) -> Call:
+        assert tiles.pooled is not None
+        category, reason = name_class(tiles.pooled, tiles.classes, self.rule)
+        return Call(category, reason, np.ones(len(tiles), bool), tiles.pooled)
+
+    def describe(self) -> str:
+        level = self.rule.min_confidence
+        return "No class was named." if level is None else f"A class was named from {level:g}."
 
 
 def attention_bands(attention: Array) -> Array:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import shapely
-from scipy import ndimage
 from scipy.spatial.distance import pdist
 
 from pachi._plumbing.pixels import Array
-from pachi.models.description import CallRule
+from pachi.aggregate.tiles import TileMap
+from pachi.models.rules import CallRule
 
 SCORED_TILES = 4
 SHOWN_FOCI = 12  # Stores keep a tile of this many, and pages number them.
@@ -25,61 +25,42 @@ class Focus:
     diameter_mm: float
 
 
-def tier_probability(probabilities: Array, classes: Sequence[str], tier: Sequence[str]) -> Array:
-    return np.asarray(probabilities[..., [classes.index(name) for name in tier]].sum(axis=-1))
-
-
-def label_regions(places: Array, chosen: Array) -> Array:
-    """For each tile, the number of its region of ``chosen`` tiles, or 0. Corners connect."""
-    grid = np.zeros(places.max(axis=0) + 1, bool)
-    grid[tuple(places.T)] = chosen
-    return np.asarray(ndimage.label(grid, np.ones((3, 3)))[0][tuple(places.T)])
-
-
 def _tiles_across(places: Array) -> float:
     if len(places) > 64:
         places = shapely.get_coordinates(shapely.convex_hull(shapely.multipoints(places)))
     return float(pdist(places).max(initial=0)) + 1
 
 
-def find_foci(
-    places: Array,
-    areas_mm2: Array,
-    probabilities: Array,
-    classes: Sequence[str],
-    rule: CallRule,
-    tile_mm: float,
-) -> list[Focus]:
+def find_foci(tiles: TileMap, rule: CallRule) -> list[Focus]:
     """Highest score first.
 
     A score is the mean tumour probability of the focus's four most probable tiles. Those that a
     small focus lacks count as just suspicious, so that a score only rises as its focus grows.
     """
-    tier = rule.tiers[-1]
-    tumour = tier_probability(probabilities, classes, tier)
-    regions = label_regions(places, tumour >= rule.focus_confidence)
+    tumour, areas = tiles.probability_of(rule.tumour), tiles.areas_mm2
+    regions = tiles.regions(tumour >= rule.focus_confidence)
     order = np.lexsort((-tumour, regions))
     foci = []
-    for tiles in np.split(order, np.cumsum(np.bincount(regions))[:-1])[1:]:
-        excess = (tumour[tiles[:SCORED_TILES]] - rule.focus_confidence).sum() / SCORED_TILES
-        mass = areas_mm2[tiles] @ probabilities[tiles]
+    for own in np.split(order, np.cumsum(np.bincount(regions))[:-1])[1:]:
+        excess = (tumour[own[:SCORED_TILES]] - rule.focus_confidence).sum() / SCORED_TILES
+        mass = areas[own] @ tiles.probabilities[own]
         foci.append(
             Focus(
-                tiles,
-                max(tier, key=lambda name: mass[classes.index(name)]),
+                own,
+                max(rule.tumour, key=lambda name: mass[tiles.classes.index(name)]),
                 min(1.0, rule.focus_confidence + float(excess)),
-                float(areas_mm2[tiles].sum()),
-                _tiles_across(places[tiles]) * tile_mm,
+                float(areas[own].sum()),
+                _tiles_across(tiles.places[own]) * tiles.tile_mm2**0.5,
             )
         )
     return sorted(foci, key=lambda focus: (-focus.score, -focus.area_mm2))
 
 
-def tumour_figures(foci: Sequence[Focus], highest: float, tissue_mm2: float) -> dict[str, float]:
-    """TUMOUR_COLUMNS. Without a focus, the score is the ``highest`` probability of any tile."""
+def tumour_figures(foci: Sequence[Focus], score: float, tissue_mm2: float) -> dict[str, float]:
+    """TUMOUR_COLUMNS."""
     area = sum(focus.area_mm2 for focus in foci)
     return {
-        "tumour_score": round(foci[0].score if foci else highest, 4),
+        "tumour_score": round(score, 4),
         "tumour_mm2": round(area, 4),
         "tumour_fraction": round(area / tissue_mm2, 4),
         "foci": len(foci),

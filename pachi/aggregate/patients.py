@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from pachi.aggregate.attention import name_class
-from pachi.aggregate.call import UNDETERMINED
+from pachi.aggregate.call import answer_cells, answer_columns
 from pachi.aggregate.foci import TUMOUR_COLUMNS
-from pachi.models.description import Description, Pooling, Rule
+from pachi.aggregate.subtypes import UNDETERMINED
+from pachi.models.description import Description
+from pachi.models.rules import Pooling, Rule
 
 Row = dict[str, Any]
 NAMED_SLIDES = 10
@@ -19,12 +21,12 @@ def patient_columns(classes: list[str], rule: Rule, subtypes: Sequence[str] = ()
     if isinstance(rule, Pooling):
         return [
             *("patient", "status", "reason", "category", "confidence"),
-            *(f"prob_{name}" for name in classes),
+            *answer_columns(classes),
             *("deciding_slide", "slides", "slides_called", "tissue_mm2", *rule.thresholds),
         ]
     return [
-        *("patient", "status", "reason", "category", "confidence", "subtype", "deciding_slide"),
-        *("slides", "slides_called", *TUMOUR_COLUMNS, "tissue_mm2"),
+        *("patient", "status", "reason", "category", "confidence", *answer_columns(classes)),
+        *("subtype", "deciding_slide", "slides", "slides_called", *TUMOUR_COLUMNS, "tissue_mm2"),
         *(f"area_{name}_mm2" for name in classes),
         *(f"subtype_prob_{name}" for name in subtypes),
         *rule.thresholds,
@@ -43,6 +45,15 @@ def _measurements(slides: list[Row], classes: list[str]) -> Row:
         row |= {name: max(s[name] for s in scored) for name in ("tumour_score", "largest_focus_mm")}
         row["tumour_fraction"] = round(row["tumour_mm2"] / row["tissue_mm2"], 4)
     return row
+
+
+def _answer(slides: list[Row], classes: list[str]) -> Row:
+    """A patient is as likely to have a class or worse as their worst slide is."""
+    columns = answer_columns(classes)[1:]
+    if not (scored := [[slide[c] for c in columns] for slide in slides if columns[0] in slide]):
+        return {}
+    or_worse = np.cumsum(np.fliplr(scored), axis=1).max(axis=0)
+    return answer_cells(classes, np.diff(or_worse, prepend=0)[::-1])
 
 
 def _names(slides: list[Row]) -> str:
@@ -93,6 +104,7 @@ def _pooled_call(slides: list[Row], classes: list[str], rule: Pooling) -> Row:
         "category": category,
         "confidence": round(float(mean.max()), 4) if category else None,
         "deciding_slide": max(scored, key=lambda s: s[area] * s[columns[mean.argmax()]])["slide"],
+        "predicted": classes[int(mean.argmax())],
         **dict(zip(columns, mean.round(4).tolist(), strict=True)),
     }
 
@@ -102,7 +114,8 @@ def _patient(
 ) -> Row:
     if isinstance(rule, Pooling):
         return _measurements(slides, []) | _pooled_call(slides, classes, rule)
-    row = _measurements(slides, classes) | _call(slides, classes, rule.tumour)
+    row = _measurements(slides, classes) | _answer(slides, classes)
+    row |= _call(slides, classes, rule.tumour)
     if subtypes and subtypes.pooling and any(slide.get("subtype") for slide in slides):
         pooled = _pooled_call(slides, subtypes.classes, subtypes.pooling)
         row |= {name: value for name, value in pooled.items() if name.startswith("subtype_")}

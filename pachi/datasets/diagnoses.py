@@ -27,7 +27,7 @@ _USUAL_NAMES = {
 }
 
 
-def _usual_class(label: str) -> str | None:
+def usual_class(label: str) -> str | None:
     # A question mark or a second diagnosis makes a label the user's to settle.
     letters = re.sub(r"[\s_.,()-]+", "", label).casefold()
     return next(
@@ -50,7 +50,7 @@ def resolve_labels(
             resolved[label] = category_of[known]
         elif class_key(name) in (*NOT_GIVEN, "?", "unknown", IGNORE):
             resolved[label] = ""
-        elif known := match_class(_usual_class(name) or "", classes):
+        elif known := match_class(usual_class(name) or "", classes):
             resolved[label] = known
         else:
             problems.append(f"{name!r} is none of the model's classes: {', '.join(classes)}.")

@@ -29,6 +29,7 @@ class Patch:
     slide: str = ""
     place: tuple[int, int] | None = None
     stain: dict[str, Any] | None = field(default=None, hash=False)
+    surroundings: Path | None = None  # The tile amid its neighbours, as the wide view sees it.
 
     @property
     def has_scale(self) -> bool:

@@ -1,7 +1,11 @@
 """A pretrained network of timm or transformers, as a function from tiles to feature maps."""
 
 import copy
+import logging
 import pickle
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pachi._plumbing.files import read_json
-from pachi._plumbing.sizes import MAP_SIDE, TILE_PX
+from pachi._plumbing.sizes import BLOCK_PX, BLOCK_TILES, MAP_SIDE, TILE_PX, WINDOW_STEP
 from pachi.errors import InputError
 from pachi.models.encoders import EMBEDDING, EMBEDDING_AND_MAPS, Encoder, Scaling, encoder_of
 from pachi.models.weights import CONFIG_FILE, PROCESSOR_FILE, verified_weights
@@ -54,6 +58,29 @@ class _Transformer(nn.Module):
         return tokens[:, 0]
 
 
+@contextmanager
+def _no_missing_keys() -> Iterator[None]:
+    """Where timm drops a classifier, it leaves any other weight that a file lacks at random.
+
+    It says so only in its log.
+    """
+
+    def refuse(record: logging.LogRecord) -> bool:
+        if missing := re.match(r"Missing keys \(([^,)]*)", record.getMessage()):
+            raise ValueError(f"it lacks {missing[1]}")
+        return record.levelno >= logging.WARNING
+
+    log = logging.getLogger("timm.models._builder")
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addFilter(refuse)
+    try:
+        yield
+    finally:
+        log.removeFilter(refuse)
+        log.setLevel(level)
+
+
 def _from_timm(encoder: Encoder, weights: Path | None) -> Any:
     name, arguments = encoder.source, dict(encoder.arguments)
     if weights:
@@ -64,7 +91,8 @@ def _from_timm(encoder: Encoder, weights: Path | None) -> Any:
     if "mlp_layer" in arguments:
         arguments["mlp_layer"] = getattr(timm.layers, arguments["mlp_layer"])
     arguments["num_classes"] = 0
-    net: Any = timm.create_model(name, **arguments)
+    with _no_missing_keys():
+        net: Any = timm.create_model(name, **arguments)
     config = net.pretrained_cfg
     if config.get("fixed_input_size") and config["input_size"][-1] != TILE_PX:
         net.set_input_size(img_size=(TILE_PX, TILE_PX))
@@ -141,6 +169,10 @@ class Backbone(nn.Module):
         first = frozen_share * max(layer_of.values(), default=0)
         for name, values in self.net.named_parameters():
             values.requires_grad_(layer_of.get(name, first) >= first)
+        # Depthwise filters are a hundredth of the weights, and a third of a step's time on a CPU.
+        for layer in self.net.modules():
+            if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1:
+                layer.requires_grad_(False)
 
     def save(self, folder: Path, source: Path) -> None:
         """As the hub lays a model out, in half precision. ``source`` is the file it came from."""
@@ -182,8 +214,9 @@ class Backbone(nn.Module):
         features = self.net.forward_features((images - self.mean) / self.std)
         if self._gives:
             return self._with_embedding(features)
-        if (maps := self._maps(features)).shape[-1] != MAP_SIDE:
-            maps = functional.interpolate(maps, (MAP_SIDE, MAP_SIDE), mode="bilinear")
+        side = int(images.shape[-1]) * MAP_SIDE // TILE_PX
+        if (maps := self._maps(features)).shape[-1] != side:
+            maps = functional.interpolate(maps, (side, side), mode="bilinear")
         return maps
 
 
@@ -195,7 +228,13 @@ class Backbones(nn.ModuleList):
         return sum(backbone.channels for backbone in self if isinstance(backbone, Backbone))
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.cat([backbone(images) for backbone in self], dim=1)
+        """A block of the wide view gives a map for each of its tiles, in reading order."""
+        maps = torch.cat([backbone(images) for backbone in self], dim=1)
+        if int(images.shape[-1]) == BLOCK_PX:
+            spans = [slice(n * WINDOW_STEP, n * WINDOW_STEP + MAP_SIDE) for n in range(BLOCK_TILES)]
+            windows = [maps[..., rows, columns] for rows in spans for columns in spans]
+            return torch.stack(windows, dim=1).flatten(0, 1)
+        return maps
 
 
 def has_tokens(weights: Path) -> bool:
@@ -205,6 +244,12 @@ def has_tokens(weights: Path) -> bool:
     with torch.device("meta"):
         architecture = load_model_config_from_path(weights.parent)[1]
         return hasattr(timm.create_model(architecture), "num_prefix_tokens")
+
+
+def takes_any_size(weights: Path) -> bool:
+    """Whether it is convolutional, and so can take a block of the wide view."""
+    config = read_json(weights.with_name(CONFIG_FILE))
+    return not (has_tokens(weights) or config.get("pretrained_cfg", {}).get("fixed_input_size"))
 
 
 def load_backbones(backbones: dict[str, str], folder: Path | None) -> Backbones:

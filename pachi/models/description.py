@@ -1,23 +1,25 @@
 """model.json: all that a trained model knows about itself, so that no setting can disagree."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pachi._plumbing.files import digest
+from pachi._plumbing.sizes import WIDE_FACTOR
 from pachi.errors import InputError
+from pachi.models.rules import CallRule, LesionFit, Pooling
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SHIPPED_MODELS = ("default", "paper")
 DEFAULT_MODEL = Path(__file__).parent / "default"
 DESCRIPTION_FILE = "model.json"
 HEADS_FILE = "heads.safetensors"
 INT8_FILE = "int8.safetensors"
 BACKBONES_FOLDER = "backbones"  # Of a fine-tuned model, laid out as a weights= folder is.
-THRESHOLDS = ("min_confidence", "min_area_mm2", "min_fraction", "focus_confidence")
+WIDE_FOLDER = "wide"  # The wide view's heads, backbones and ranges, laid out as the model's are.
 CATEGORY, SUBTYPE = "category", "subtype"
 
 
@@ -35,74 +37,13 @@ class Task:
 
 
 @dataclass(frozen=True)
-class CallRule:
-    """How tiles make a slide call; see ``pachi.aggregate.call``."""
+class Wide:
+    """A model's second network, for the wide view. Its fields are as the first one's."""
 
-    # Category classes from the background up to the most severe. A tier's classes are detected
-    # together, and told apart afterwards.
-    tiers: list[list[str]]
-    # For each tier above the background, the probability that makes a tile confident.
-    confidence: list[float]
-    min_area_mm2: float
-    min_fraction: float
-    certain_area_mm2: float
-    focus_confidence: float  # The probability of the last tier that makes a tile suspicious.
-    # The subtypes that fit a category, and the probability from which one is named, if any.
-    subtypes: dict[str, list[str]] = field(default_factory=dict)
-    subtype_confidence: dict[str, float | None] = field(default_factory=dict)
-
-    def overridden(self, thresholds: Mapping[str, float | None]) -> "CallRule":
-        """With those of the user's THRESHOLDS that are set."""
-        changes: dict[str, Any] = {name: v for name, v in thresholds.items() if v is not None}
-        if "min_confidence" in changes:
-            changes["confidence"] = [changes.pop("min_confidence")] * len(self.confidence)
-        rule = replace(self, **changes)
-        # A tile that is confident is suspicious too.
-        return replace(rule, focus_confidence=min(rule.focus_confidence, rule.confidence[-1]))
-
-    @property
-    def tumour(self) -> list[str]:
-        return self.tiers[-1]
-
-    @property
-    def thresholds(self) -> dict[str, float]:
-        """Under the names of their settings, as the tables record them."""
-        values = self.confidence[-1], self.min_area_mm2, self.min_fraction, self.focus_confidence
-        others = {
-            f"min_confidence_{tier[0]}": level
-            for tier, level in zip(self.tiers[1:-1], self.confidence, strict=False)
-        }
-        return (
-            dict(zip(THRESHOLDS, values, strict=True))
-            | others
-            | {"certain_area_mm2": self.certain_area_mm2}
-        )
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """How a slide-level model calls a slide; see ``pachi.aggregate.attention``."""
-
-    target: str  # The column of the sheet that it learnt.
-    labels: list[str]  # The `labels` setting that it was trained with.
-    tumour_only: bool  # It pools the default model's foci alone, and its class is their subtype.
-    min_confidence: float | None  # From which a class is named. None if that was never reliable.
-
-    def overridden(self, thresholds: Mapping[str, float | None]) -> "Pooling":
-        given = thresholds.get("min_confidence")
-        return self if given is None else replace(self, min_confidence=given)
-
-    @property
-    def tumour(self) -> list[str]:
-        """Its classes have no order."""
-        return []
-
-    @property
-    def thresholds(self) -> dict[str, float | None]:
-        return {"min_confidence": self.min_confidence}
-
-
-Rule = CallRule | Pooling
+    backbones: dict[str, str]
+    channels: int
+    heads_sha256: str
+    int8: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +84,17 @@ class Description:
     pooling: Pooling | None = None  # For a slide-level model.
     int8: dict[str, Any] | None = None  # The checksum of its ranges, and what int8 did in a check.
     trained_on: TrainedOn | None = None  # Formats 1 and 2 did not record it.
+    wide: Wide | None = None
+
+    @property
+    def views(self) -> list["Description"]:
+        """Each network as a model of its own, the close one first. The last has every task."""
+        if not (self.wide and self.mpp):
+            return [self]
+        return [
+            replace(self, wide=None, tasks={CATEGORY: self.tasks[CATEGORY]}),
+            replace(self, wide=None, mpp=WIDE_FACTOR * self.mpp, **vars(self.wide)),
+        ]
 
     @property
     def classes(self) -> list[str]:
@@ -174,7 +126,9 @@ class Description:
     def hash(self) -> str:
         """Changes when the probabilities of a tile would."""
         tasks = [(task.classes, task.temperature) for task in self.tasks.values()]
-        return digest(self.features_key, self.heads_sha256, tasks)
+        return digest(
+            self.features_key, self.heads_sha256, tasks, *(view.hash for view in self.views[1:])
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -202,7 +156,10 @@ def parse_description(fields: dict[str, Any], source: object) -> Description:
         if version == 1 and fields["call"]:
             fields["call"] = _call_of_format_1(fields["call"])
         fields["tasks"] = {name: Task(**task) for name, task in fields["tasks"].items()}
-        for name, kind in {"call": CallRule, "pooling": Pooling, "trained_on": TrainedOn}.items():
+        if fields["call"] and fields["call"].get("fit"):
+            fields["call"] = fields["call"] | {"fit": LesionFit(**fields["call"]["fit"])}
+        kinds = {"call": CallRule, "pooling": Pooling, "trained_on": TrainedOn, "wide": Wide}
+        for name, kind in kinds.items():
             fields[name] = fields.get(name) and kind(**fields[name])
         return Description(**fields)
     except (KeyError, TypeError) as error:
@@ -234,6 +191,18 @@ def read_tile_model(folder: Path, use: str) -> Description:
     return model
 
 
-def weights_folder(model: Path | None, pretrained: Path | None) -> Path | None:
-    """Where a model's backbones are: with it if it is fine-tuned, or else with the pretrained."""
-    return model / BACKBONES_FOLDER if model and read_description(model).finetuned else pretrained
+def view_folders(model: Path) -> list[Path]:
+    """Where the files of each of its ``views`` are."""
+    return [model, model / WIDE_FOLDER][: len(read_description(model).views)]
+
+
+def read_view(folder: Path) -> Description:
+    """The one network whose files are in one of the ``view_folders``."""
+    if folder.name == WIDE_FOLDER and not (folder / DESCRIPTION_FILE).exists():
+        return read_description(folder.parent).views[1]
+    return read_description(folder).views[0]
+
+
+def weights_folder(view: Path | None, pretrained: Path | None) -> Path | None:
+    """Where a network's backbones are: with it if it is fine-tuned, or else with the pretrained."""
+    return view / BACKBONES_FOLDER if view and read_view(view).finetuned else pretrained

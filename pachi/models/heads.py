@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from pachi._plumbing.files import file_digest
 from pachi.errors import InputError
-from pachi.models.description import HEADS_FILE, Task, read_description
+from pachi.models.description import HEADS_FILE, Task, read_view
 from pachi.models.network import SwinHead
 
 
 class Heads(nn.Module):
-    # The pooled features of the training tiles, from which a tile's distance is measured.
+    # The pooled features of the training tiles, by which a correction standardises its own.
     training_mean: Tensor
     training_std: Tensor
-    anchors: Tensor  # The maps of some training tiles, whose classes a correction must keep.
+    anchors: Tensor  # The coarse maps of some training tiles, whose classes a correction must keep.
 
     def __init__(self, channels: int, tasks: Mapping[str, Task]) -> None:
         super().__init__()
@@ -39,8 +39,8 @@ class Heads(nn.Module):
     def members(self, task: str) -> list[SwinHead]:
         return [head for head in self.tasks[task].children() if isinstance(head, SwinHead)]
 
-    def forward(self, maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The fields of ``Scores``: probabilities, the first task's evidence, and distance."""
+    def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """The fields of ``Scores``: probabilities, and the first task's evidence."""
         probabilities, evidence = [], []
         for task, temperature in zip(self.tasks, self.temperatures, strict=True):
             explained = [head.explain(maps) for head in self.members(task)]
@@ -49,18 +49,14 @@ class Heads(nn.Module):
             )
             probabilities.append((logits / temperature).softmax(dim=1))
             evidence.append(shares - shares.mean(dim=1, keepdim=True))
-        return torch.cat(probabilities, dim=1), evidence[0], self.distance(maps)
-
-    def distance(self, maps: Tensor) -> Tensor:
-        return ((maps.mean(dim=(2, 3)) - self.training_mean) / self.training_std).abs().mean(dim=1)
+        return torch.cat(probabilities, dim=1), evidence[0]
 
 
-def save_heads(heads: nn.Module, folder: Path) -> str:
-    """Write the weights, and return their SHA-256."""
+def save_heads(heads: nn.Module, folder: Path, halved: bool = False) -> str:
+    """Write the weights, and return their SHA-256. ``halved`` puts matrices in half precision."""
     path = folder / HEADS_FILE
-    # The embeddings are four fifths of the size, so they are stored in half precision.
     state = {
-        name: (value.half() if name.endswith(("embed.weight", "anchors")) else value).contiguous()
+        name: (value.half() if halved and value.ndim > 1 else value).contiguous()
         for name, value in heads.state_dict().items()
     }
     save_file(state, path)
@@ -70,13 +66,13 @@ def save_heads(heads: nn.Module, folder: Path) -> str:
 
 def head_weights(folder: Path) -> dict[str, Tensor]:
     path = folder / HEADS_FILE
-    if not path.is_file() or file_digest(path) != read_description(folder).heads_sha256:
+    if not path.is_file() or file_digest(path) != read_view(folder).heads_sha256:
         raise InputError(f"{path} is missing or is not the file that model.json describes.")
     return load_file(path)
 
 
 def load_heads(folder: Path) -> Heads:
-    description, state = read_description(folder), head_weights(folder)
+    description, state = read_view(folder), head_weights(folder)
     heads = Heads(description.channels, description.tasks)
     heads.anchors = state.setdefault("anchors", heads.anchors).float()  # Format 1 has none.
     heads.load_state_dict(state)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pachi._plumbing.pixels import sample_tiles
+from pachi._plumbing.pixels import resample, sample_tiles
 from pachi._plumbing.processes import Crash, isolated_map, usable_cores
 from pachi._plumbing.progress import progress
-from pachi._plumbing.sizes import TILE_BYTES
+from pachi._plumbing.sizes import BLOCK_PX, TILE_BYTES
 from pachi.config import Settings
 from pachi.datasets.discovery import Slide, find_slides, printable
 from pachi.errors import DamagedRegion, JobError, NotJudged, PachiError
-from pachi.models.engines.choice import open_engine
+from pachi.models.engines.choice import open_engines
 from pachi.models.engines.devices import gpu_count, gpu_obstacle
 from pachi.models.weights import hash_weights
 from pachi.pipeline.embeddings import embedding_run
@@ -28,6 +28,7 @@ from pachi.slides.tiling import check_damage
 
 RESULT_BYTES_PER_SLIDE, RESULT_BYTES_PER_TILE = 4e6, 2e3
 TIMED_TILES = 8
+TILES_A_BLOCK, CLOSE_LOOKS = 12, 0.5  # Of tissue, and the share that needs one, on a usual slide.
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,17 @@ def _time_engine(run: RunConfig) -> tuple[float, str, int]:
     """Seconds a tile on one of this machine's cores, the engine's name, and its features."""
     compute, backbones = replace(run.settings.compute(1), device="cpu"), run.model.backbones
     backbones = hash_weights(list(backbones), compute.weights) if run.embeds else backbones
-    with open_engine(backbones, run.heads_folder, compute, run.keeps_features) as engine:
-        (first,) = engine.run([(tiles := sample_tiles())[:1]])
+    with open_engines(backbones, run.heads_folder, compute) as engines:
+        (first,) = engines.features.run([(tiles := sample_tiles())[:1]])
         start = time.process_time()
-        list(engine.run([tiles]))
-        return (time.process_time() - start) / len(tiles), engine.name, first["features"].shape[1]
+        list(engines.features.run([tiles]))
+        close, wide = (time.process_time() - start) / len(tiles), 0.0
+        for engine in engines.views[1:]:
+            start = time.process_time()
+            list(engine.run([resample(tiles[0], (BLOCK_PX, BLOCK_PX))[None]]))
+            wide = (time.process_time() - start) / TILES_A_BLOCK
+    share = CLOSE_LOOKS if wide and not run.kept else 1
+    return wide + share * close, engines.name, first["features"].shape[1]
 
 
 def _finding(slide: Slide, outcome: _Cost | PachiError | Crash) -> str:

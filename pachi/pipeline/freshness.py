@@ -14,7 +14,8 @@ from pachi.datasets.fingerprint import UNREACHABLE
 from pachi.datasets.reviews import Review, read_reviews, slide_reviews
 from pachi.datasets.targets import column_of, known_labels, target_key
 from pachi.errors import InputError, refuse
-from pachi.models.description import DEFAULT_MODEL, THRESHOLDS, Description, Rule, read_description
+from pachi.models.description import DEFAULT_MODEL, Description, read_description
+from pachi.models.rules import THRESHOLDS, Rule
 from pachi.store.layout import Layout, is_whole, store_attributes
 from pachi.store.ownership import Product, slide_product
 

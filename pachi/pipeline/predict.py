@@ -11,12 +11,9 @@ from pachi._plumbing.pixels import Array
 from pachi._plumbing.sizes import TILE_PX
 from pachi.errors import InputError, JobError
 from pachi.models.description import model_folder, read_tile_model
-from pachi.models.engines.base import Engine
-from pachi.models.engines.choice import open_engine
 from pachi.models.engines.devices import Compute
+from pachi.scoring import Scorer, open_scorer
 from pachi.slides.stain import Stain, normalise
-
-_BATCH = 64
 
 
 class TrainedModel:
@@ -27,10 +24,10 @@ class TrainedModel:
         self.description = read_tile_model(folder, "classify tiles. Run it with slides=")
 
     @cached_property
-    def _engine(self) -> Engine:
+    def _scorer(self) -> Scorer:
         # The device's lock is let go at once: an idle notebook must not hold up a workflow.
-        with open_engine(self.description.backbones, self.folder, self._compute) as engine:
-            return engine
+        with open_scorer(self.folder, self._compute) as scorer:
+            return scorer
 
     def normalise(self, tiles: Array) -> Array:
         """Recolour uint8 RGB tiles of one slide as the workflow would, by a fit to them."""
@@ -45,9 +42,8 @@ class TrainedModel:
                 f"shape {tiles.shape}."
             )
         columns = [f"prob_{name}" for name in self.description.classes]
-        batches = (tiles[start : start + _BATCH] for start in range(0, len(tiles), _BATCH))
-        parts = [scores["probabilities"] for scores in self._engine.run(batches)]
-        probabilities = np.concatenate(parts) if parts else np.zeros((0, len(columns)), np.float32)
+        none = np.zeros((0, len(columns)), np.float32)
+        probabilities = self._scorer.images(list(tiles)) if len(tiles) else none
         if not np.isfinite(probabilities).all():
             raise JobError("The model gave a non-finite output, even in fp32.")
         return pd.DataFrame(probabilities, columns=columns)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from pachi.config import Settings, defaults
 from pachi.errors import refuse
-from pachi.models.description import THRESHOLDS
+from pachi.models.rules import THRESHOLDS
 from pachi.training.inputs import BENCHMARKS
 
 # These say where and how to compute, so one config file may give them to every target.
@@ -31,7 +31,7 @@ USES = {
     "train": (
         *("target", "encoder", "tumour_only", "fold_by"),
         *("patches", "slides", "bach", "breakhis", "sources", "data", "labels", "mpp", "model"),
-        *("name", "severity", "columns", "steps", "batch_size", *_FITTING, *_FEATURES),
+        *("name", "severity", "tumour", "columns", "steps", "batch_size", *_FITTING, *_FEATURES),
     ),
     "train_subtypes": ("breakhis", "model", "name", *_FITTING),
     **{f"benchmark_{n}": (benchmark_dataset(n), *_FITTING, *_FEATURES) for n in BENCHMARKS},

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from pachi._plumbing.csv_files import write_csv
 from pachi._plumbing.files import remove, write_text
-from pachi.aggregate.call import UNDETERMINED
 from pachi.aggregate.patients import patient_columns, roll_up
+from pachi.aggregate.subtypes import UNDETERMINED
 from pachi.datasets.discovery import Slide, printable
 from pachi.datasets.reviews import Review
-from pachi.models.description import CATEGORY, SUBTYPE, Description, Rule
+from pachi.models.description import CATEGORY, SUBTYPE, Description
+from pachi.models.rules import Rule
 from pachi.reports.cohort_page import write_cohort_page
 from pachi.reports.methods import methods_paragraph
 from pachi.reports.summary import result_columns
@@ -74,9 +75,13 @@ def _as_subtypes(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
+def _chances(rows: list[dict[str, Any]], prefix: str, classes: list[str]) -> list[list[float]]:
+    columns = [f"{prefix}_{name}" for name in classes]
+    return [[row[name] for name in columns if name in row] for row in rows]
+
+
 def _validations(
     folder: Path,
-    slides: Sequence[CohortSlide],
     rows: list[dict[str, Any]],
     patients: list[dict[str, Any]],
     models: tuple[Description, Description | None],
@@ -92,12 +97,11 @@ def _validations(
 
     (model, subtypes), found = models, {}
     if any(row["truth"] for row in rows):
-        chances = [item.result["probabilities"] for item in slides]
         classes = model.tasks[CATEGORY].classes
+        chances = _chances(rows, "prob", classes)
         found[CATEGORY] = validate(folder, rows, patients, chances, classes, rule.tumour)
     if subtypes and any(row["subtype_truth"] for row in rows):
-        columns = [f"subtype_prob_{name}" for name in subtypes.classes]
-        chances = [[row[name] for name in columns if name in row] for row in rows]
+        chances = _chances(rows, "subtype_prob", subtypes.classes)
         tables = _as_subtypes(rows), _as_subtypes(patients)
         found[SUBTYPE] = validate(folder / SUBTYPE, *tables, chances, subtypes.classes, [])
     return found
@@ -115,6 +119,15 @@ def _training_note(slides: Sequence[CohortSlide], model: Description) -> str:
     return ""
 
 
+def _foci_note(model: Description, subtypes: Description | None) -> str:
+    if not (subtypes and subtypes.pooling) or subtypes.pooling.foci_from == model.hash:
+        return ""
+    return (
+        f"{subtypes.name} was trained on the foci of an earlier default model, and now pools those "
+        f"of today's ({model.hash}). Its card's figures may not hold: train it again."
+    )
+
+
 def write_cohort_files(
     layout: Layout,
     model: Description,
@@ -130,16 +143,16 @@ def write_cohort_files(
     ours = len(columns)
     rows = _rows(slides, columns)
     patients = roll_up(rows, classes, rule, subtypes)
-    validations = _validations(
-        layout.root / "validation", slides, rows, patients, (model, subtypes), rule
-    )
-    if caveat := _training_note(slides, model):
+    validations = _validations(layout.root / "validation", rows, patients, (model, subtypes), rule)
+    caveats = list(filter(None, (_training_note(slides, model), _foci_note(model, subtypes))))
+    for caveat in caveats:
         log.warning("%s", caveat)
     write_csv(files["cohort"], rows, columns)
     names = subtypes.classes if subtypes else []
     write_csv(files["patients"], patients, patient_columns(classes, rule, names))
     foci = [{"slide": item.slide.name, **focus} for item in slides for focus in item.result["foci"]]
     write_csv(files["foci"], sorted(foci, key=lambda focus: -focus["score"]), FOCUS_COLUMNS)
-    write_text(files["methods"], methods_paragraph(model, rule, rows, subtypes))
-    notes = list(filter(None, (note, caveat)))
+    versions = [item.result["versions"] for item in slides]
+    write_text(files["methods"], methods_paragraph(model, rule, rows, subtypes, versions))
+    notes = list(filter(None, (note, *caveats)))
     write_cohort_page(layout, model, rule, rows, columns[ours:], patients, validations, notes)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from pachi._plumbing.colours import class_colours
 from pachi._plumbing.files import write_text
 from pachi.datasets.discovery import slide_id
-from pachi.models.description import CATEGORY, Description, Rule
+from pachi.models.description import CATEGORY, Description
+from pachi.models.rules import Rule
 from pachi.reports.html import render, write_page
 from pachi.store.layout import Layout
 
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 STATUSES = ("ok", "no_call", "no_tissue", "failed")
-_RESULT = ("tumour_score", "tumour_mm2", "largest_focus_mm", "call", "probability", "subtype")
+_RESULT = (
+    *("tumour_score", "tumour_mm2", "largest_focus_mm"),
+    *("call", "likeliest", "probability", "subtype"),
+)
 _SLIDE_COLUMNS = ("slide", *_RESULT, "label", "review", "patient", "reason")
 _PATIENT_COLUMNS = ("patient", *_RESULT, "slides", "deciding_slide", "reason")
 
@@ -41,6 +45,7 @@ def _table(
         row
         | ({"label": row.get("truth")} if chances else {})  # From the column that the model learnt.
         | {"call": row.get("category") or row["status"]}
+        | {"likeliest": None if row.get("category") else row.get("predicted")}
         | {"probability": max((row[name] for name in chances if name in row), default=None)}
         | ({"subtype": ""} if row.get("subtype") == "undetermined" else {})
         for row in rows

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pachi._plumbing.sizes import TILE_PX
-from pachi._plumbing.versions import versions
-from pachi.models.description import CATEGORY, CallRule, Description, Pooling, Rule
+from pachi.aggregate.callers import caller_of
+from pachi.aggregate.views import DOUBT
+from pachi.models.description import CATEGORY, Description
 from pachi.models.encoders import shown_name
+from pachi.models.rules import CallRule, Pooling, Rule
 
 _SOFTWARE = ("python", "openslide-python", "tifffile", "zarr", "torch", "timm", "openvino")
 _CITATIONS = (
@@ -21,14 +23,17 @@ _ATTENTION = "Gated attention: Ilse, Tomczak and Welling, ICML 2018."
 
 def _by_tiles(model: Description, rule: CallRule) -> str:
     tumour, classes = " or ".join(rule.tumour), model.tasks[CATEGORY].classes
+    wide = "".join(
+        f"A second network, on {_backbones(view)}, saw each tile amid its neighbours at "
+        f"{view.mpp:g} µm a pixel. Where that gave a probability of {tumour} over {DOUBT[0]:g}, "
+        "the two networks' logits were blended, and elsewhere it alone was used. "
+        for view in model.views[1:]
+    )
     return (
         f"Each tile was classified as {', '.join(classes)} by the DEEP_Pachi model "
         f"{model.name} (hash {model.hash}), on {'fine-tuned' if model.finetuned else 'frozen'} "
-        f"{_backbones(model)}. Connected tiles with a probability of {tumour} of "
-        f"{rule.focus_confidence:g} or more formed foci, and no slide with a focus was cleared. A "
-        f"slide was called {tumour} if tiles with a probability of {rule.confidence[-1]:g} or more "
-        f"formed regions of at least {rule.min_area_mm2:g} mm², which added up to "
-        f"{rule.min_fraction:.0%} of the clear tissue or to {rule.certain_area_mm2:g} mm². "
+        f"{_backbones(model)}. {wide}Connected tiles with a probability of {tumour} of "
+        f"{rule.focus_confidence:g} or more formed foci. {caller_of(rule).describe()} "
     )
 
 
@@ -37,18 +42,22 @@ def _backbones(model: Description) -> str:
 
 
 def _by_attention(model: Description, rule: Pooling) -> str:
-    level = rule.min_confidence
     return (
         f"Tiles {'in foci ' * rule.tumour_only}were embedded at {model.mpp:g} µm a pixel by "
         f"{_backbones(model)}, and pooled by the gated attention model {model.name} (hash "
         f"{model.hash}) into probabilities of {', '.join(model.classes)}. "
-        + ("No class was named. " if level is None else f"A class was named from {level:g}. ")
+        f"{caller_of(rule).describe()} "
     )
 
 
 def methods_paragraph(
-    model: Description, rule: Rule, rows: Sequence[Mapping[str, Any]], subtypes: Description | None
+    model: Description,
+    rule: Rule,
+    rows: Sequence[Mapping[str, Any]],
+    subtypes: Description | None,
+    versions: Sequence[Mapping[str, str]],
 ) -> str:
+    """``versions`` are those that each slide's store was made with."""
     assert model.mpp
     calls = _by_tiles(model, rule) if isinstance(rule, CallRule) else _by_attention(model, rule)
     if subtypes and subtypes.pooling:
@@ -56,7 +65,8 @@ def methods_paragraph(
     task, stain = model.tasks[CATEGORY], model.stain["method"]
     statuses = ", ".join(f"{n:,} {s}" for s, n in Counter(row["status"] for row in rows).items())
     releases = ", ".join(sorted({row["pachi_version"] for row in rows}))
-    software = ", ".join(f"{name} {versions()[name]}" for name in _SOFTWARE if name in versions())
+    used = {name: sorted({own[name] for own in versions if name in own}) for name in _SOFTWARE}
+    software = ", ".join(f"{name} {' and '.join(found)}" for name, found in used.items() if found)
     colours = "without stain normalisation" if stain == "none" else f"normalised by {stain.title()}"
     paragraph = (
         f"{len(rows):,} slide(s) were analysed with pachi {releases} ({software}). Tissue was cut "

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pachi._plumbing.csv_files import write_csv
-from pachi.models.description import SUBTYPE, Description, Rule
+from pachi.models.description import SUBTYPE, Description
+from pachi.models.rules import Rule
 from pachi.reports.exports import EXPORTERS, write_qupath
 from pachi.reports.heatmap import draw_layers, write_heatmap, write_no_heatmap
 from pachi.reports.slide_page import write_slide_page
@@ -61,9 +62,8 @@ def write_slide_files(
         written.append(kind)
     links = {kind: os.path.relpath(paths[kind], paths["page"].parent) for kind in written}
     write_slide_page(paths["page"], name, store, summary, layers, rule, links, note, subtype)
-    probabilities = summary.call.probabilities.tolist() if summary.call else None
     return [*written, "page"], {
         "row": summary.figures,
-        "probabilities": probabilities,
+        "versions": store.attributes["versions"],
         "foci": focus_rows(store, summary.foci),
     }

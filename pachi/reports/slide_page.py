@@ -1,7 +1,7 @@
 """A slide's page: the call, and the tissue behind it."""
 
 from pathlib import Path
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 from pachi._plumbing.pixels import Array, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi.aggregate.foci import SHOWN_FOCI
-from pachi.models.description import CATEGORY, Rule
+from pachi.models.rules import Rule
 from pachi.reports.heatmap import Layers, draw_layers, flattened, legend
 from pachi.reports.html import write_page
 from pachi.reports.summary import Summary, focus_rows
@@ -60,25 +60,38 @@ def _foci(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
     return shown
 
 
-def _highest_scoring(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
-    """The called class's most probable tiles, among those that the call rests on."""
-    if store.model.pooling or not (summary.call and summary.category):
+def _shown_tile(store: Predictions, kept: int, classes: list[int]) -> dict[str, Any]:
+    """One of the store's top tiles. Only one that had a close look has evidence."""
+    tile, rgb = store["top_index"][kept], store["top_tiles"][kept]
+    evidence = store["top_evidence"][kept, classes].sum(axis=0)
+    return {
+        "picture": Image.fromarray(rgb),
+        "evidence": _spotlight(rgb, evidence) if evidence.any() else None,
+        "probability": store["probabilities"][tile, classes].sum(),
+        **dict(zip("xy", store["coords"][tile], strict=True)),
+        **_on_map(store, tile),
+    }
+
+
+def _tile_groups(store: Predictions, summary: Summary, rule: Rule) -> list[dict[str, Any]]:
+    """The called class's most probable tiles and, without a focus, the most suspicious ones."""
+    if not (rule.tumour and summary.call):
         return []
-    number = store.model.tasks[CATEGORY].classes.index(summary.category)
-    index = store["top_index"]
-    probabilities = store.probabilities(CATEGORY)[index]
-    fits = summary.call.support[index] & (probabilities.argmax(axis=1) == number)
-    best = [n for n in np.argsort(-probabilities[:, number], kind="stable") if fits[n]]
-    return [
-        {
-            "picture": Image.fromarray(store["top_tiles"][n]),
-            "evidence": _spotlight(store["top_tiles"][n], store["top_evidence"][n, number]),
-            "probability": probabilities[n, number],
-            **dict(zip("xy", store["coords"][index[n]], strict=True)),
-            **_on_map(store, index[n]),
-        }
-        for n in best[:SHOWN_TILES]
-    ]
+    classes, index, letters = store.tiles.classes, store["top_index"], iter(ascii_lowercase)
+    wanted = [] if summary.foci else [(rule.tumour, np.ones(len(index), bool))]
+    if summary.category:
+        leads = store.tiles.probabilities[index].argmax(axis=1) == classes.index(summary.category)
+        wanted.append(([summary.category], summary.call.support[index] & leads))
+    groups = []
+    for names, fits in wanted:
+        order = np.argsort(-store.tiles.probability_of(names)[index], kind="stable")
+        numbers = [classes.index(name) for name in names]
+        tiles = [
+            _shown_tile(store, kept, numbers) | {"letter": next(letters)}
+            for kept in order[fits[order]][:SHOWN_TILES]
+        ]
+        groups += [{"name": " or ".join(names), "tiles": tiles}] * bool(tiles)
+    return groups
 
 
 def _attended(store: Predictions, summary: Summary) -> dict[str, Any] | None:
@@ -97,7 +110,7 @@ def _attended(store: Predictions, summary: Summary) -> dict[str, Any] | None:
             ascii_uppercase, store["top_index"], store["top_tiles"], strict=False
         )
     ]
-    return {"tiles": tiles, "tile_um": TILE_PX * (store.model.mpp or 0), "classes": summary.classes}
+    return {"tiles": tiles, "tile_um": TILE_PX * (store.model.mpp or 0)}
 
 
 def _subtype(store: Predictions, summary: Summary) -> dict[str, Any]:
@@ -148,7 +161,7 @@ def write_slide_page(
         legend=legend(store, summary) if layers else [],
         support_mm2=call and store.areas_mm2[call.support].sum(),
         foci=_foci(store, summary),
-        highest_scoring=_highest_scoring(store, summary),
+        tile_groups=_tile_groups(store, summary, rule),
         attended=_attended(store, summary),
         subtype=subtype and _subtype(*subtype),
         tile_um=TILE_PX * (store.model.mpp or 0),

@@ -1,22 +1,20 @@
 """What a slide's predictions come to: its status, its call, and the figures behind them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.attention import name_class
-from pachi.aggregate.call import MIN_TILES, UNDETERMINED, Call, among, call_slide, vote_subtype
-from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tier_probability, tumour_figures
-from pachi.models.description import CATEGORY, SUBTYPE, CallRule, Description, Pooling, Rule
+from pachi.aggregate.call import Call, answer_cells, answer_columns, if_safe
+from pachi.aggregate.callers import caller_of
+from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tumour_figures
+from pachi.aggregate.subtypes import UNDETERMINED, among, vote_subtype
+from pachi.aggregate.tiles import tier_probability
+from pachi.models.description import CATEGORY, SUBTYPE, Description
+from pachi.models.rules import CallRule, Pooling, Rule
 from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
-
-# With more of the tissue than this unseen, finding nothing says nothing.
-MAX_UNSEEN_SHARE = 0.5
 
 
 @dataclass
@@ -35,16 +33,15 @@ class Summary:
 
 def result_columns(model: Description, rule: Rule, subtypes: Description | None) -> list[str]:
     classes, ours = model.tasks[CATEGORY].classes, subtypes.classes if subtypes else []
-    measured = [f"prob_{name}" for name in classes]
+    measured = answer_columns(classes)
     if isinstance(rule, CallRule):
-        measured = [*("subtype", "subtype_top", "subtype_probability")]
+        measured += ["subtype", "subtype_top", "subtype_probability"]
         measured += [*(f"subtype_prob_{name}" for name in ours), *TUMOUR_COLUMNS]
     return [
         *("status", "reason", "category", "confidence", *measured, "mpp", "tiles", "tissue_mm2"),
         *(f"area_{name}_mm2" for name in classes if model.call),
         *map(excluded_column, EXCLUDED),
         *rule.thresholds,
-        *["training_distance"] * bool(model.call),
         *("mpp_source", "format", "model", "model_hash", "engine", "pachi_version", "fingerprint"),
     ]
 
@@ -84,80 +81,54 @@ def _shares(
     }
 
 
-def _doubt(store: Predictions, call: Call, rule: Rule, unseen: float) -> str:
-    """Why finding no tumour says nothing of this slide, if that is so."""
-    seen = store.areas_mm2.sum()
-    if not call.category or call.category in rule.tumour:
-        return ""
-    if seen < MIN_TILES * store.grid.tile_mm2 / 2:  # Tiles may be mostly glass.
-        verb = "clear" if rule.tumour else "call"
-        return f"Too little tissue to {verb} the slide: {seen:.2g} mm²."
-    if (share := unseen / (unseen + seen)) > MAX_UNSEEN_SHARE:
-        other = "a worse" if rule.tumour else "another"
-        return (
-            f"{share:.0%} of the tissue is excluded as unfit to judge, so {other} finding than "
-            f"{call.category} cannot be ruled out."
-        )
-    return ""
+def _add_subtype(summary: Summary, store: Predictions, call: Call, rule: CallRule) -> None:
+    names, votes = store.model.tasks[SUBTYPE].classes, store.probabilities(SUBTYPE)
+    if voted := vote_subtype(call, store.areas_mm2, votes, names, rule):
+        mean, subtype = voted
+        votes = among(votes[call.support], names, rule.subtypes[call.category])
+        summary.classes |= _shares(names, mean, votes, store.areas_mm2[call.support], subtype)
+        summary.figures |= {
+            "subtype": subtype,
+            "subtype_top": names[mean.argmax()],
+            "subtype_probability": round(float(mean.max()), 4),
+        }
 
 
-def _with_tiles(store: Predictions, rule: CallRule, excluded: dict[Tile, float]) -> Summary:
-    classes, areas = store.model.tasks[CATEGORY].classes, store.areas_mm2
-    probabilities = store.probabilities(CATEGORY)
-    call = call_slide(store.places, areas, probabilities, classes, rule)
-    distance = float(np.median(store["distance"]))
-    if doubt := _doubt(store, call, rule, unseen_mm2(excluded)):
-        call = replace(call, category="", reason=doubt)
-    foci = find_foci(store.places, areas, probabilities, classes, rule, store.grid.tile_mm2**0.5)
+def _add_foci_and_areas(summary: Summary, store: Predictions, call: Call, rule: CallRule) -> None:
+    tiles, classes = store.tiles, list(store.tiles.classes)
+    summary.foci = foci = find_foci(tiles, rule)
     if foci and not call.category:
         (first,) = focus_rows(store, foci[:1])
-        where = (
-            f"Look at focus 1 of {len(foci)}: {first['diameter_mm']:.1f} mm wide, "
+        summary.reason += (
+            f" Look at focus 1 of {len(foci)}: {first['diameter_mm']:.1f} mm wide, "
             f"at x {first['x']}, y {first['y']}."
         )
-        call = replace(call, reason=f"{call.reason} {where}")
-    summary = Summary("ok" if call.category else "no_call", call.reason, call, foci)
-    highest = float(tier_probability(probabilities, classes, rule.tiers[-1]).max())
-    summary.classes = _shares(classes, call.probabilities, probabilities, areas, call.category)
-    summary.figures = {
-        "tissue_mm2": round(float(areas.sum()), 4),
-        **tumour_figures(foci, highest, float(areas.sum())),
-        "training_distance": round(distance, 3),
-        **{f"area_{name}_mm2": cells["area_mm2"] for name, cells in summary.classes.items()},
-    }
+    mean, areas = tiles.mean_over(call.support), tiles.areas_mm2
+    summary.classes = _shares(classes, mean, tiles.probabilities, areas, call.category)
+    score = float(tier_probability(call.probabilities, classes, rule.tumour))
+    summary.figures |= tumour_figures(foci, score, float(areas.sum()))
+    summary.figures |= {f"area_{name}_mm2": c["area_mm2"] for name, c in summary.classes.items()}
+
+
+def _with_tiles(store: Predictions, rule: Rule, excluded: dict[Tile, float]) -> Summary:
+    tiles, call = store.tiles, caller_of(rule).call(store.tiles)
+    # What is unseen elsewhere on a slide casts no doubt on the subtype of its foci.
+    is_of_foci = isinstance(rule, Pooling) and rule.tumour_only
+    call = if_safe(call, tiles, rule, 0 if is_of_foci else unseen_mm2(excluded))
+    summary = Summary("ok" if call.category else "no_call", call.reason, call)
+    summary.figures = answer_cells(tiles.classes, call.probabilities)
+    summary.figures["tissue_mm2"] = round(float(tiles.areas_mm2.sum()), 4)
+    if isinstance(rule, CallRule):
+        _add_foci_and_areas(summary, store, call, rule)
+        if SUBTYPE in store.model.tasks:
+            _add_subtype(summary, store, call, rule)
+    else:
+        summary.classes = {
+            name: {"probability": float(value), "called": name == call.category}
+            for name, value in zip(tiles.classes, call.probabilities, strict=True)
+        }
     if call.category:
         summary.figures["confidence"] = round(summary.classes[call.category]["probability"], 4)
-    if SUBTYPE in store.model.tasks:
-        names, votes = store.model.tasks[SUBTYPE].classes, store.probabilities(SUBTYPE)
-        if voted := vote_subtype(call, areas, votes, names, rule):
-            mean, subtype = voted
-            votes = among(votes[call.support], names, rule.subtypes[call.category])
-            summary.classes |= _shares(names, mean, votes, areas[call.support], subtype)
-            summary.figures |= {
-                "subtype": subtype,
-                "subtype_top": names[mean.argmax()],
-                "subtype_probability": round(float(mean.max()), 4),
-            }
-    return summary
-
-
-def _pooled(store: Predictions, rule: Pooling, excluded: dict[Tile, float]) -> Summary:
-    classes, areas = store.model.classes, store.areas_mm2
-    probabilities = store["slide_probabilities"].astype(float)
-    call = Call(*name_class(probabilities, classes, rule), np.ones(len(store), bool), probabilities)
-    # What is unseen elsewhere on a slide casts no doubt on the subtype of its foci.
-    if doubt := _doubt(store, call, rule, 0 if rule.tumour_only else unseen_mm2(excluded)):
-        call = replace(call, category="", reason=doubt)
-    summary = Summary("ok" if call.category else "no_call", call.reason, call)
-    summary.classes = {
-        name: {"probability": float(value), "called": name == call.category}
-        for name, value in zip(classes, probabilities, strict=True)
-    }
-    summary.figures = {
-        "tissue_mm2": round(float(areas.sum()), 4),
-        **{f"prob_{name}": round(c["probability"], 4) for name, c in summary.classes.items()},
-        **({"confidence": round(float(probabilities.max()), 4)} if call.category else {}),
-    }
     return summary
 
 
@@ -196,8 +167,6 @@ def summarise(store: Predictions, rule: Rule) -> Summary:
         excluded = excluded_areas(store)
         if not len(store):
             summary = Summary(*without_tiles(store, excluded))
-        elif isinstance(rule, Pooling):
-            summary = _pooled(store, rule, excluded)
         else:
             summary = _with_tiles(store, rule, excluded)
         nothing = {f"area_{name}_mm2": 0 for name in model.tasks[CATEGORY].classes if model.call}

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.models.description import Description, parse_description
+from pachi.aggregate.tiles import TileMap
+from pachi.models.description import CATEGORY, Description, parse_description
 from pachi.slides.grid import Grid
 from pachi.store.arrays import open_store, read_rows
 
@@ -57,6 +58,13 @@ class Predictions:
 
     def probabilities(self, task: str) -> Array:
         return self["probabilities"][:, self.model.columns(task)].astype(float)
+
+    @cached_property
+    def tiles(self) -> TileMap:
+        """Of a slide that has any."""
+        pooled = self["slide_probabilities"].astype(float) if self.model.pooling else None
+        evidence = self.probabilities(CATEGORY), self.model.tasks[CATEGORY].classes
+        return TileMap(self.places, self.areas_mm2, *evidence, self.grid.tile_mm2, pooled)
 
     def table(self) -> dict[str, list[Any]]:
         """The columns of tiles/<id>.csv."""

@@ -1,6 +1,6 @@
 """Tile stores: uncompressed chunks that dask writes, and later reads ahead of the model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
@@ -13,8 +13,9 @@ from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import run_ahead
 from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.threads import in_parallel
+from pachi.aggregate.tiles import TileMap
 from pachi.errors import StoreError
-from pachi.store.arrays import create_array
+from pachi.store.arrays import create_array, open_store, read_rows
 
 CHUNK_TILES = 64
 MAX_READ_THREADS = 8
@@ -52,20 +53,30 @@ def _read_chunk(store: Path, number: int, wanted: Array) -> Array:
     return tiles if wanted.all() else tiles[wanted]
 
 
-def wanted_chunks(wanted: Array) -> list[tuple[int, Array]]:
-    """The number of each chunk that holds a wanted tile, and which of its tiles those are."""
-    chunks = enumerate(chunks_of(len(wanted))) if wanted.any() else ()
-    return [(number, wanted[rows]) for number, rows in chunks if wanted[rows].any()]
+class TileStore:
+    """A slide's tiles that may vote."""
 
+    def __init__(self, path: Path, threads: int) -> None:
+        self.path, self.group = path, open_store(path)
+        self._used, self._threads = read_rows(self.group, "used"), min(threads, MAX_READ_THREADS)
+        self.places = read_rows(self.group, "places")[self._used]
 
-def read_ahead(stores: Iterable[tuple[Path, Array]], threads: int) -> Iterator[Array]:
-    """The wanted tiles of whole stores, by chunk, while dask is already reading the next few."""
-    threads = min(threads, MAX_READ_THREADS)
-    chunks = ((store, *chunk) for store, wanted in stores for chunk in wanted_chunks(wanted))
-    windows = iter(lambda: list(islice(chunks, MAX_READ_THREADS)), [])
+    def tile_map(self, probabilities: Array, classes: Sequence[str], tile_mm2: float) -> TileMap:
+        coverage = read_rows(self.group, "tile_coverage")[tuple(self.places.T)].astype(float)
+        return TileMap(
+            self.places, coverage * tile_mm2, probabilities.astype(float), classes, tile_mm2
+        )
 
-    def read(window: list[tuple[Path, int, Array]]) -> list[Array]:
-        return in_parallel(lambda chunk: _read_chunk(*chunk), window, threads)
+    def read(self, chosen: Array | bool = True) -> Iterator[Array]:
+        """The ``chosen`` tiles, by chunk, while dask is already reading the next few."""
+        wanted = self._used.copy()
+        wanted[self._used] = chosen
+        every = enumerate(chunks_of(len(wanted))) if wanted.any() else ()
+        chunks = ((number, wanted[rows]) for number, rows in every if wanted[rows].any())
+        rounds = iter(lambda: list(islice(chunks, self._threads)), [])
 
-    with ThreadPoolExecutor(1) as pool:
-        yield from chain.from_iterable(run_ahead(pool, read, windows, 1))
+        def read(some: list[tuple[int, Array]]) -> list[Array]:
+            return in_parallel(lambda chunk: _read_chunk(self.path, *chunk), some, self._threads)
+
+        with ThreadPoolExecutor(1) as pool:
+            yield from chain.from_iterable(run_ahead(pool, read, rounds, 1))

@@ -61,6 +61,9 @@ class Batches(Dataset[tuple[Array, Array]]):
         chances = chosen * examples.chances * (whole / np.maximum(left, 1e-30))[sources]
         self._images = np.cumsum(chances)
         self._backgrounds = np.cumsum(chances * (examples.labels == 0))
+        kinds = np.unique(np.column_stack([sources, examples.labels]), axis=0, return_inverse=True)
+        self._kind_of = kinds[1]
+        self._kin = [np.cumsum(chances * (kinds[1] == kind)) for kind in range(len(kinds[0]))]
         self._colours = np.cumsum(chosen / np.maximum(1, np.bincount(sources, chosen))[sources])
 
     def __getitem__(self, step: int) -> tuple[Array, Array]:
@@ -70,6 +73,9 @@ class Batches(Dataset[tuple[Array, Array]]):
         def draw(cumulative: Array) -> int:
             return int(np.searchsorted(cumulative, rng.random() * cumulative[-1], "right"))
 
+        def any_of(cumulative: Array) -> Field:
+            return self._fields.get(draw(cumulative))
+
         drawn = [draw(self._images) for _ in range(self._size)]
         tiles = [
             augmented_tile(
@@ -77,7 +83,8 @@ class Batches(Dataset[tuple[Array, Array]]):
                 rng,
                 self._ordered and self._labels[n] > 0,
                 self._fields.stains[draw(self._colours)],
-                partial(self._fields.get, draw(self._backgrounds)) if self._ordered else None,
+                partial(any_of, self._backgrounds) if self._ordered else None,
+                partial(any_of, self._kin[self._kind_of[n]]),
             )
             for n in drawn
         ]

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from pachi.aggregate.callers import caller_of
 from pachi.models.description import CATEGORY, SHIPPED_MODELS, SUBTYPE, Description, Task
 from pachi.models.encoders import encoder_of, shown_name
 from pachi.training.options import CHOICES, TrainingOptions
@@ -12,6 +13,7 @@ _EVALUATIONS = {
     "test_most_severe": "the same, as {severe} or not",
     "folds": "images held out in training",
 }
+_FITTED = ("assembled_slides", "real_slides")
 
 
 def rebuild_command(options: TrainingOptions) -> str:
@@ -94,31 +96,35 @@ def _figures(model: Description) -> list[str]:
     return lines
 
 
+def _fitted_on(kind: str, found: dict[str, float]) -> str:
+    def shares(name: str) -> str:
+        called, cleared = (found.get(f"{name}_{answer}") for answer in ("called", "cleared"))
+        return "" if called is None else f"{called:.0%} | {cleared:.0%}"
+
+    cells = (shares(name) or " | " for name in ("tumour", "others"))
+    return f"| {kind.removesuffix('_slides').title()} | {found['slides']:,} | {' | '.join(cells)} |"
+
+
 def _slide_calls(model: Description) -> list[str]:
-    rule = model.call
+    rule, held_out = model.call, model.tasks[CATEGORY].held_out
     if not rule:
         return ["This model has no scale or no order of severity, so it classifies patches only."]
-    levels = zip(rule.tiers[1:], rule.confidence, strict=True)
-    severe = " or ".join(rule.tiers[-1])
     lines = [
-        "**The slide call was fitted on slides assembled from held-out images. It is not validated "
-        "on scanned slides.**",
+        "**The slide call is not validated on scanned slides.** These are the slides that it was "
+        "fitted on, so the figures are a fit and not a test. The rest are `no_call`.",
         "",
-        f"- A tile is suspicious from a probability of {rule.focus_confidence:.2f} for {severe}. "
-        "One such tile keeps a slide from being cleared.",
-        f"- A tile is confident from a probability of "
-        f"{', and '.join(f'{level:.2f} for ' + ' or '.join(tier) for tier, level in levels)}.",
-        f"- A call needs confident regions of {rule.min_area_mm2:.2g} mm² or more, which add up to "
-        f"{rule.min_fraction:.0%} of the clear tissue or to {rule.certain_area_mm2:.2g} mm².",
+        "| Slides | Number | Tumour: called | Tumour: cleared | Others: called | Others: cleared |",
+        "|---|---|---|---|---|---|",
+        *(_fitted_on(kind, held_out[kind]) for kind in _FITTED if kind in held_out),
+        "",
+        *(
+            f"- Real slides: {terms}."
+            for terms in model.tasks[CATEGORY].training.get("call_sources", ())
+        ),
+        f"- {caller_of(rule).describe()}",
+        f"- A focus is a connected region with a probability of {' or '.join(rule.tumour)} of "
+        f"{rule.focus_confidence:g} or more.",
     ]
-    if "tumour_called" in (fitted := model.tasks[CATEGORY].held_out["assembled_slides"]):
-        lines.append(
-            f"- Of the {fitted['slides']} assembled slides that these were fitted on, those with "
-            f"{severe} are called so in {fitted['tumour_called']:.0%} and cleared in "
-            f"{fitted['tumour_cleared']:.0%}. The others are cleared in "
-            f"{fitted['others_cleared']:.0%} and called {severe} in {fitted['others_called']:.0%}. "
-            "The rest are `no_call`. That is a fit, not a test."
-        )
     for category, level in rule.subtype_confidence.items():
         named = f"named from a probability of {level:.2f}" if level else "always `undetermined`"
         lines.append(f"- The subtype of {category} slides is {named}.")
@@ -130,22 +136,26 @@ def _slide_calls(model: Description) -> list[str]:
 
 
 def _speed(model: Description) -> list[str]:
-    if not (check := model.int8):
-        return []
     return [
-        f"- On a CPU it runs in int8. On {check['tiles']} tiles of its training data, that moved "
-        f"probabilities by {check['mean_error']:.3f} on average, and "
+        f"- On a CPU, its network for {view.mpp} µm/px runs in int8. On {check['tiles']} tiles of "
+        f"its training data, that moved probabilities by {check['mean_error']:.3f} on average, and "
         f"{check['max_error']:.3f} at most."
+        for view in model.views
+        if (check := view.int8)
     ]
 
 
 def model_card(model: Description) -> str:
-    scale = f"{model.mpp} µm/px" if model.mpp else "no fixed scale"
+    views = "; and ".join(
+        f"{' and '.join(map(shown_name, view.backbones))}, at "
+        + (f"{view.mpp} µm/px" if view.mpp else "no fixed scale")
+        for view in model.views
+    )
     lines = [
         f"# Model card: {model.name}",
         "",
         f"DEEP_Pachi on {'fine-tuned' if model.finetuned else 'frozen'} "
-        f"{' and '.join(map(shown_name, model.backbones))}, at {scale}, with stain normalisation "
+        f"{views}, with stain normalisation "
         f"`{model.stain['method']}`. Its hash is `{model.hash}`. **For research, not diagnosis.**",
         "",
         "## Data and terms",

@@ -28,22 +28,13 @@ LEARNING_RATE = 1e-3
 ANCHOR_WEIGHT = 1.0
 
 
-def as_anchors(maps: Tensor) -> Tensor:
-    """The means of 2 x 2 patches, which are all that a tied embedding sees of a map."""
-    return functional.avg_pool2d(maps, 2, ceil_mode=True)
-
-
 def _as_maps(anchors: Tensor) -> Tensor:
-    return functional.interpolate(anchors, scale_factor=2)[..., :MAP_SIDE, :MAP_SIDE]
+    """An anchor is a map's mean or, up to format 3, the means of its 2 x 2 patches."""
+    return functional.interpolate(anchors, MAP_SIDE + 1)[..., :MAP_SIDE, :MAP_SIDE]
 
 
 def correct(
-    base: Description,
-    heads: Heads,
-    trainer: Trainer,
-    examples: Examples,
-    recipe: Recipe,
-    steps: int | None,
+    base: Description, heads: Heads, trainer: Trainer, examples: Examples, recipe: Recipe
 ) -> None:
     """Change the category heads of ``heads`` in place."""
     if not len(heads.anchors):
@@ -51,7 +42,7 @@ def correct(
             f"The model {base.name} is from an earlier release, and lacks what correcting needs. "
             "Train it again with the corrections as one more source."
         )
-    samples, steps = trainer.features(examples.patches, recipe.copies), steps or STEPS
+    samples, steps = trainer.features(examples.patches, recipe.copies), recipe.steps or STEPS
     members = heads.members(CATEGORY)
 
     def fit(member: int) -> dict[str, Tensor]:

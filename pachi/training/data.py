@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pachi._plumbing.sizes import TILE_PX
 from pachi.datasets.bach import BACH_CLASSES
+from pachi.datasets.diagnoses import usual_class
 from pachi.datasets.images import image_field_um
 from pachi.datasets.labels import IGNORE, class_key, match_class, read_renames
 from pachi.datasets.patch import Patch
@@ -21,7 +22,6 @@ from pachi.training.view import fitted_stain
 
 log = logging.getLogger(__name__)
 
-BACH_TIERS = [["normal"], ["benign"], ["in_situ", "invasive"]]
 MAX_CLASSES = 100
 # For each slide and label. Fine-tuning pays for steps and not for tiles, so a few slides give more.
 SLIDE_TILES, FINETUNING_TILES, MOST_SLIDE_TILES = 100, 10_000, 1_000
@@ -89,8 +89,24 @@ def in_classes(patches: Sequence[Patch], classes: Sequence[str], subject: str) -
     return [replace(patch, label=spelling[patch.label] or "") for patch in patches]
 
 
+def _tiers(classes: list[str], tumour: Sequence[str]) -> list[list[str]]:
+    """Unless ``tumour`` says otherwise, a class is never cleared if its name leaves any doubt."""
+    if tumour:
+        first = len(classes) - len(tumour)
+        if first < 1 or {match_class(name, classes) for name in tumour} != set(classes[first:]):
+            raise InputError(
+                f"tumour={','.join(tumour)} must name the last classes of "
+                f"severity={','.join(classes)}, and not its first."
+            )
+    else:
+        mild = [n for n, name in enumerate(classes) if usual_class(name) in ("normal", "benign")]
+        first = min(max(mild, default=0) + 1, len(classes) - 1)
+    log.info("These classes count as tumour: %s. tumour= changes that.", ", ".join(classes[first:]))
+    return [*([name] for name in classes[:first]), classes[first:]]
+
+
 def ordered_classes(
-    patches: Sequence[Patch], severity: list[str]
+    patches: Sequence[Patch], severity: list[str], tumour: Sequence[str] = ()
 ) -> tuple[list[str], list[list[str]]]:
     """The classes, and their tiers from the background up; none if they have no order."""
     labels = sorted({patch.label for patch in patches})
@@ -106,8 +122,9 @@ def ordered_classes(
         in_classes(patches, severity, subject)
         refuse(subject, [f"no image is of class {name}." for name in order if name not in found])
     elif not all(found) or BACH_CLASSES[0] not in found:
+        if tumour:
+            raise InputError("tumour= needs severity=, which puts all the classes in order.")
         log.warning("Without severity=, this model will classify patches, but not slides.")
         return labels, []
     classes = [name for name in order if name in found]
-    tiers = BACH_TIERS if order == BACH_CLASSES else [[name] for name in order]
-    return classes, [kept for tier in tiers if (kept := [n for n in tier if n in classes])]
+    return classes, _tiers(classes, tumour)

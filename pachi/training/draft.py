@@ -4,32 +4,42 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from pachi._plumbing.files import atomic_write, write_json, write_text
+from pachi._plumbing.files import atomic_write, write_json
 from pachi.datasets.patch import Patch
 from pachi.models.description import (
     BACKBONES_FOLDER,
     DESCRIPTION_FILE,
-    CallRule,
+    WIDE_FOLDER,
     Description,
     Task,
     TrainedOn,
+    Wide,
 )
 from pachi.models.heads import Heads, save_heads
-from pachi.training.card import model_card
+from pachi.models.rules import CallRule
 from pachi.training.frozen import Trainer
 from pachi.training.quantise import calibrate_int8
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Part:
+    """One view's network."""
+
+    trainer: Trainer  # On its backbones.
+    heads: Heads
+    base: Path | None = None  # The folder of an earlier model's view that has the same backbones.
+
+
 @dataclass
 class Draft:
-    trainer: Trainer
-    heads: Heads
+    parts: list[Part]  # The close view first.
     tasks: dict[str, Task]
     rule: CallRule | None
     finetuned: bool
@@ -62,32 +72,44 @@ def write_description(description: Description, folder: Path) -> None:
     write_json(folder / DESCRIPTION_FILE, description.to_json(), indent=1)
 
 
-def save(
-    draft: Draft, folder: Path, trained_on: TrainedOn, patches: Sequence[Patch], base: Path | None
+def _save_part(part: Part, folder: Path, finetuned: bool) -> dict[str, Any]:
+    """Returns the fields that describe it."""
+    folder.mkdir(exist_ok=True)
+    if finetuned:
+        assert part.trainer.compute.weights
+        shutil.copytree(part.trainer.compute.weights, folder / BACKBONES_FOLDER)
+    return {
+        "backbones": part.trainer.view.backbones,
+        "channels": len(part.heads.training_mean),
+        "heads_sha256": save_heads(part.heads, folder, halved=True),
+    }
+
+
+def save_networks(
+    draft: Draft, name: str, folder: Path, trained_on: TrainedOn, patches: Sequence[Patch]
 ) -> Description:
-    """int8 is calibrated on ``patches``. ``base`` is a model that has the same backbones."""
-    view, compute = draft.trainer.view, draft.trainer.compute
-    weights = compute.weights
-    with new_model(folder) as partial:
-        if draft.finetuned:
-            assert weights
-            shutil.copytree(weights, partial / BACKBONES_FOLDER)
+    """Fill ``folder`` with a model that runs. int8 is calibrated on ``patches``."""
+    view = draft.parts[0].trainer.view
+    parts = list(zip(draft.parts, (folder, folder / WIDE_FOLDER), strict=False))
+    fields = [_save_part(*part, draft.finetuned) for part in parts]
+
+    def written() -> Description:
         description = Description(
-            name=folder.name,
-            backbones=view.backbones,
-            channels=len(draft.heads.training_mean),
-            heads_sha256=save_heads(draft.heads, partial),
+            name=name,
             mpp=view.mpp,
             stain=asdict(view.stain),
             tasks=draft.tasks,
             call=draft.rule,
             finetuned=draft.finetuned,
             trained_on=trained_on,
+            wide=Wide(**fields[1]) if fields[1:] else None,
+            **fields[0],
         )
-        write_description(description, partial)
-        description = replace(
-            description, int8=calibrate_int8(partial, patches, view, compute, base)
-        )
-        write_description(description, partial)
-        write_text(partial / "README.md", model_card(description))
-    return description
+        write_description(description, folder)
+        return description
+
+    written()
+    for own, (part, place) in zip(fields, parts, strict=True):
+        trainer = part.trainer
+        own["int8"] = calibrate_int8(place, patches, trainer.view, trainer.compute, part.base)
+    return written()

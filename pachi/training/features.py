@@ -22,7 +22,7 @@ from pachi._plumbing.versions import code_digest
 from pachi.datasets.images import cut_tiles, tile_shape
 from pachi.datasets.patch import Patch
 from pachi.errors import SlideError, StoreError, refuse
-from pachi.models.engines.choice import open_engine
+from pachi.models.engines.choice import open_engines
 from pachi.models.engines.devices import Compute
 from pachi.training.augment import augmented_tile
 from pachi.training.fixed_augment import our_copy, paper_copy
@@ -170,10 +170,9 @@ def cache_features(
             elif wanted[made[0]][0] > 0:
                 return
 
-    with open_engine(view.backbones, None, compute, keeps_features=True) as engine:
-        for scores in progress(
-            "Features", "images", engine.run(batches(), maps=True), len(missing)
-        ):
+    with open_engines(view.backbones, None, compute) as engines:
+        scored = engines.features.run(batches(), maps=True)
+        for scores in progress("Features", "images", scored, len(missing)):
             folder, grid = in_flight.pop(0)
             _write(folder, scores["maps"], grid)
     refuse("The dataset", sorted(set(problems)))

@@ -56,17 +56,13 @@ def _pretrained(trainer: Trainer, recipe: Recipe, classes: int, head: SwinHead |
 
 
 def finetune(
-    trainer: Trainer,
-    examples: Examples,
-    recipe: Recipe,
-    steps: int | None,
-    head: SwinHead | None = None,
+    trainer: Trainer, examples: Examples, recipe: Recipe, head: SwinHead | None = None
 ) -> tuple[Trained, Trainer]:
     """The task, and a trainer on the fine-tuned backbones. ``head`` is one to start from."""
     view, seed, cores = trainer.view, trainer.seed, usable_cores(trainer.compute.threads)
     folds = examples.folds(TRIALS, seed, by_laboratory=True)
     size = recipe.batch_size
-    steps = steps or int(np.clip(recipe.epochs * len(folds) // size, MIN_STEPS, MAX_STEPS))
+    steps = recipe.steps or int(np.clip(recipe.epochs * len(folds) // size, MIN_STEPS, MAX_STEPS))
     fields = Fields(examples.patches, view, cores)
     choices = (
         asdict(view),
@@ -128,8 +124,7 @@ def finetune(
     final = start.head.folded()
     assert isinstance(final, SwinHead)
     held_out = np.concatenate([np.flatnonzero(folds == fold) for fold in range(TRIALS)])
-    trained = Trained(examples, recipe, [final], held_out, logits)
-    trained.task.training["steps"] = steps
+    trained = Trained(examples, replace(recipe, steps=steps), [final], held_out, logits)
     compute = replace(trainer.compute, weights=folder / "backbones")
     view = replace(view, backbones=hash_weights(list(view.backbones), compute.weights))
     return trained, replace(trainer, view=view, compute=compute)

@@ -1,6 +1,7 @@
 """Patches cut from labelled slides, or from the labelled regions on them."""
 
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from pachi._plumbing.files import atomic_write, digest, file_digest, read_json, 
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import Crash, isolated_map, usable_cores
 from pachi._plumbing.progress import progress
+from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.versions import code_digest
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import fingerprint
@@ -24,9 +26,13 @@ from pachi.slides.regions import tiles_within
 from pachi.slides.stain import Stain, default_target
 from pachi.slides.survey import GridReader, Survey, drawn_regions, survey_slide
 from pachi.slides.tiling import Tiler
+from pachi.slides.wide import joined, neighbourhood, shrunk
+from pachi.training.augment import MAX_ZOOM
 from pachi.training.sources import Source
 
-BLOCK_TILES = 3  # Tiles are chosen in square blocks, since a model's errors come in patches.
+CLUMP_TILES = 3  # Tiles are chosen in square blocks, since a model's errors come in patches.
+KEPT_TILES = (CLUMP_TILES + 2) ** 2  # A block and its neighbours.
+SURROUNDINGS_PX = int(TILE_PX * MAX_ZOOM)
 _INDEX_FILE = "tiles.json"
 
 
@@ -63,19 +69,29 @@ def _cut(slide: Slide, cutting: Cutting, fallback_mpp: float | None, folder: Pat
     survey = survey_slide(reader, None, 1)
     stain = Tiler(reader, survey, cutting.stain).stain
     raw = Tiler(reader, survey, default_target("none"))
-    blocks = np.unique(raw.places // BLOCK_TILES, axis=0, return_inverse=True)[1]
+    blocks = np.unique(raw.places // CLUMP_TILES, axis=0, return_inverse=True)[1]
     order = np.argsort(np.random.default_rng(0).permutation(len(blocks))[blocks], kind="stable")
+    index_of = {(row, column): n for n, (row, column) in enumerate(raw.places.tolist())}
+
+    @lru_cache(KEPT_TILES)
+    def read(index: int) -> Array:
+        return np.asarray(raw.tiles(slice(index, index + 1))[0])
+
+    def surroundings(row: int, column: int) -> Array:
+        near = index_of.keys() & neighbourhood(row, column, 1)
+        small = {place: shrunk(read(index_of[place])) for place in near}
+        return joined(small, row, column, 1, SURROUNDINGS_PX)
+
     tiles = []
     with atomic_write(folder) as partial:
         partial.mkdir()
         for label, where in _labelled_tiles(slide, reader, survey).items():
             for index in order[where[tuple(raw.places[order].T)]][: cutting.most_tiles]:
-                (rgb,), (row, column) = (
-                    raw.tiles(slice(index, index + 1)),
-                    raw.places[index].tolist(),
-                )
+                rgb, (row, column) = read(int(index)), raw.places[index].tolist()
                 if survey.tiles[row, column] == Tile.USED:
-                    Image.fromarray(rgb).save(partial / f"{row}-{column}.png", compress_level=1)
+                    for kind, pixels in (("", rgb), ("-wide", surroundings(row, column))):
+                        path = partial / f"{row}-{column}{kind}.png"
+                        Image.fromarray(pixels).save(path, compress_level=1)
                     tiles.append((label, row, column))
         if not tiles:
             raise SlideError("has no usable tile under its labels.")
@@ -95,11 +111,13 @@ def _patches(slide: Slide, source: Source, mpp: float, folder: Path) -> list[Pat
             slide=slide.name,
             place=(row, column),
             stain=index["stain"],
+            surroundings=folder / f"{row}-{column}-wide.png",
             **site_and_subtype(slide.extra),
         )
         for label, row, column in index.get("tiles", ())
     ]
-    return patches if all(patch.path.is_file() for patch in patches) else []
+    files = (file for patch in patches for file in (patch.path, patch.surroundings))
+    return patches if all(file and file.is_file() for file in files) else []
 
 
 def cut_patches(source: Source, cutting: Cutting, cache: Path, threads: int | None) -> list[Patch]:

@@ -39,7 +39,7 @@ class Trainer:
 
     def train(self, examples: Examples, recipe: Recipe) -> Trained:
         samples, seed = self.features(examples.patches, recipe.copies), self.seed
-        folds = examples.folds(FOLDS, seed)
+        folds = examples.folds(recipe.members if recipe.members > 1 else FOLDS, seed)
         used = sorted(set(folds.tolist()) - {-1})[: recipe.members]
         channels = samples[0].copies[0].channels
         make = partial(SwinHead, channels, len(examples.classes), recipe.attention_heads)

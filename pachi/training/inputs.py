@@ -32,18 +32,28 @@ BENCHMARKS = ("bach", "breakhis", "bach_paper", "breakhis_paper", "table6", "tab
 _FOR_SLIDES = ("tumour_only", "fold_by")
 _UNUSED = {
     "slides": (
-        *("patches", "bach", "breakhis", "sources", "data", "model", "severity", "recipe"),
+        *(
+            "patches",
+            "bach",
+            "breakhis",
+            "sources",
+            "data",
+            "model",
+            "severity",
+            "tumour",
+            "recipe",
+        ),
         *("backbones", "stain", "copies", "steps", "batch_size"),
     ),
-    "correct": (*_FOR_SLIDES, "severity", "epochs", "batch_size"),
-    "subtypes": (*_FOR_SLIDES, "severity", "steps", "batch_size"),
+    "correct": (*_FOR_SLIDES, "severity", "tumour", "epochs", "batch_size"),
+    "subtypes": (*_FOR_SLIDES, "severity", "tumour", "steps", "batch_size"),
     "finetune": _FOR_SLIDES,
     "pachi": (*_FOR_SLIDES, "steps", "batch_size"),
     "paper": (*_FOR_SLIDES, "steps", "batch_size"),
 }
 _CODE = (
     *("training/**/*", "evaluation/*", "aggregate/*", "datasets/*", "models/**/*", "slides/**/*"),
-    "_plumbing/pixels",
+    *("scoring", "_plumbing/pixels"),
 )
 
 
@@ -117,7 +127,7 @@ def _data(target: str, options: TrainingOptions) -> Iterator[Any]:
         yield read_official_folds(Path(options.breakhis)) if target != "train" else None
     if target == "train" or options.bach:
         for source in sources_of(options):
-            yield source.weight, source.terms, source.mpp
+            yield source.weight, source.terms, source.mpp, source.call_only
             if source.kind == "slides":
                 yield [(repr(slide), _with_regions(slide)) for slide in source.slides()]
             elif not source.subtypes_only:

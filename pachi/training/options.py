@@ -10,8 +10,18 @@ from pachi.store.layout import Layout
 
 # The settings that decide a model, beside its data.
 CHOICES = (
-    *("mpp", "labels", "target", "encoder", "tumour_only", "fold_by", "severity", "recipe"),
-    *("backbones", "stain", "model_mpp", "copies", "epochs", "steps", "batch_size", "seed"),
+    *("mpp", "labels", "target", "encoder", "tumour_only", "fold_by", "severity", "tumour"),
+    *(
+        "recipe",
+        "backbones",
+        "stain",
+        "model_mpp",
+        "copies",
+        "epochs",
+        "steps",
+        "batch_size",
+        "seed",
+    ),
 )
 
 
@@ -37,6 +47,7 @@ class TrainingOptions:
     tumour_only: bool
     fold_by: str | None
     severity: list[str]
+    tumour: list[str]
     recipe: str | None
     backbones: list[str]
     stain: str | None

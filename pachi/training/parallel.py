@@ -61,6 +61,8 @@ def run_fits(
             save_file(tensors, partial)
 
     if missing := [key for key in by_key if not is_whole(paths[key])]:
+        # Once PyTorch sees a GPU, a forked child can neither go backward nor take a step of Adam.
+        workers = 1 if torch.accelerator.is_available() else workers
         done = forked_map(run_and_save, missing, min(workers, len(missing)))
         for _ in progress("Fitting", "heads", done, len(missing)):
             pass

@@ -14,7 +14,7 @@ from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import forked_map, usable_cores
 from pachi.datasets.images import cut_tiles
 from pachi.datasets.patch import Patch
-from pachi.models.description import INT8_FILE, read_description, weights_folder
+from pachi.models.description import INT8_FILE, read_view, weights_folder
 from pachi.models.engines.base import MAX_ERROR, Scores, drift, join
 from pachi.models.engines.devices import Compute
 from pachi.training.augment import augmented_tile
@@ -48,7 +48,7 @@ def calibrate_int8(
 
     ``base`` is a model on the same backbones, whose ranges are kept if it has any.
     """
-    earlier = base and read_description(base).int8
+    earlier = base and read_view(base).int8
     if not earlier and len(patches) < MIN_IMAGES:
         return None
     from pachi.models.engines import int8, runtime

@@ -21,10 +21,12 @@ class Recipe:
     backbone_learning_rate: float = 0.0
     frozen_share: float = 1.0  # Of a backbone's layers, from the first.
     batch_size: int = 16  # Tiles in a step of fine-tuning.
+    steps: int | None = None  # Of fine-tuning, in place of its epochs.
 
 
 PAPER_IMAGES = 1500
 FEW_COPIES = 2  # For benchmarks and for BreaKHis, where five would take hours.
+SUBTYPE_HEADS = 3
 RECIPES = {
     "finetune": Recipe(
         "finetune",
@@ -33,7 +35,8 @@ RECIPES = {
         copies=0,
         members=1,
         epochs=8,
-        learning_rate=1e-3,
+        learning_rate=2e-3,
+        label_smoothing=0.05,
         weight_decay=0.05,
         feature_dropout=0.1,
         backbone_learning_rate=2e-4,
@@ -56,6 +59,8 @@ RECIPES = {
 
 def recipe_of(name: str, options: TrainingOptions, **defaults: object) -> Recipe:
     """The preset, changed by ``defaults`` and then by whatever the user has set."""
-    chosen = options.pick("stain", "copies", "epochs", "batch_size") | {"mpp": options.model_mpp}
+    chosen = options.pick("stain", "copies", "epochs", "batch_size", "steps") | {
+        "mpp": options.model_mpp
+    }
     changes = defaults | {name: value for name, value in chosen.items() if value is not None}
     return replace(RECIPES[name], **changes)  # type: ignore[arg-type]

@@ -43,6 +43,7 @@ class Source:
     label: str = ""  # For images or slides that have none.
     subtypes_only: bool = False
     columns: Sequence[str] = ()
+    call_only: bool = False  # Its slides fit the slide call, and no network is trained on them.
 
     def patches(self) -> list[Patch]:
         """Of any kind but slides."""
@@ -83,6 +84,10 @@ def _listed(entry: Mapping[str, Any], options: TrainingOptions, problems: list[s
             problems.append(f"{text} does not exist in {root}. Set data= to the folder above it.")
         paths += [Path(root, path) for path in sorted(found)]
     kind = entry["kind"]
+    if entry.get("call_only") and kind != "slides":
+        problems.append(
+            f"call_only is for slides, and {entry.get('name', kind)} is of kind {kind}."
+        )
     return Source(
         entry.get("name", kind),
         kind,
@@ -91,6 +96,7 @@ def _listed(entry: Mapping[str, Any], options: TrainingOptions, problems: list[s
         entry.get("mpp") or options.mpp,
         entry.get("weight", 1.0),
         entry.get("label", ""),
+        call_only=entry.get("call_only", False),
     )
 
 
@@ -109,7 +115,7 @@ def sources_of(options: TrainingOptions) -> list[Source]:
         if count > 1
     ]
     refuse("sources", problems)
-    if not sources:
+    if all(source.call_only for source in sources):
         raise InputError(
             "Nothing to train on. Pass patches=, slides=, bach=, breakhis= or sources."
         )

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.call import among
+from pachi.aggregate.subtypes import among
 from pachi.datasets.breakhis import CATEGORY_OF, SUBTYPES, SUBTYPES_OF
 from pachi.datasets.labels import match_class
 from pachi.datasets.patch import Patch
 from pachi.errors import InputError
 from pachi.evaluation.metrics import reliable_confidence
-from pachi.models.description import CallRule
+from pachi.models.rules import CallRule
 from pachi.training.examples import Examples
 from pachi.training.task import Trained
 

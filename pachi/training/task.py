@@ -11,12 +11,11 @@ from scipy.special import log_softmax
 
 from pachi._plumbing.pixels import Array
 from pachi.aggregate.images import image_probabilities
+from pachi.aggregate.views import blended
 from pachi.evaluation.metrics import with_intervals
 from pachi.models.description import Task
 from pachi.models.network import SwinHead
 from pachi.training.examples import Examples
-from pachi.training.features import Sample
-from pachi.training.fit import MapReader
 from pachi.training.recipes import Recipe
 
 
@@ -53,6 +52,21 @@ class Trained:
     heads: list[SwinHead]
     held_out: Array  # The places among ``examples`` of the images that some model never saw.
     logits: list[Array]  # That model's, for the tiles of each.
+    wide_logits: list[Array] | None = None  # The same, for the windows of a wide view.
+
+    @cached_property
+    def by_view(self) -> list[Array]:
+        """For each image, tiles x views x classes. Its tiles share its windows evenly."""
+        if not self.wide_logits:
+            return [tiles[:, None] for tiles in self.logits]
+        return [
+            np.stack([tiles, windows[np.arange(len(tiles)) * len(windows) // len(tiles)]], axis=1)
+            for tiles, windows in zip(self.logits, self.wide_logits, strict=True)
+        ]
+
+    @cached_property
+    def _blended(self) -> list[Array]:
+        return [blended(tiles[:, -1], tiles[:, 0]) for tiles in self.by_view]
 
     @property
     def labels(self) -> Array:
@@ -65,20 +79,12 @@ class Trained:
     @cached_property
     def temperature(self) -> float:
         chances = self.examples.chances[self.held_out]
-        return round(fit_temperature(self.logits, self.labels, chances), 3)
-
-    def _by_image(self, logits: Sequence[Array]) -> Array:
-        return np.stack([image_probabilities(tiles / self.temperature) for tiles in logits])
+        return round(fit_temperature(self._blended, self.labels, chances), 3)
 
     @cached_property
     def probabilities(self) -> Array:
         """Of the held-out images."""
-        return self._by_image(self.logits)
-
-    def predict(self, samples: Sequence[Sample]) -> Array:
-        """What the finished task says of each image."""
-        members = zip(*(MapReader().logits(head, samples) for head in self.heads), strict=True)
-        return self._by_image([np.mean(logits, axis=0) for logits in members])
+        return np.stack([image_probabilities(tiles / self.temperature) for tiles in self._blended])
 
     @cached_property
     def task(self) -> Task:

@@ -9,29 +9,40 @@ from typing import Any
 
 from torch import nn
 
+from pachi._plumbing.files import write_text
 from pachi.datasets.breakhis import read_breakhis
+from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.fingerprint import content_id
 from pachi.datasets.patch import Patch
 from pachi.errors import InputError, refuse
 from pachi.models.backbone import has_tokens
-from pachi.models.description import CATEGORY, SUBTYPE, Description, TrainedOn, weights_folder
+from pachi.models.description import (
+    CATEGORY,
+    SUBTYPE,
+    Description,
+    TrainedOn,
+    view_folders,
+    weights_folder,
+)
 from pachi.models.encoders import EMBEDDING_AND_MAPS, bare_name, encoder_of
 from pachi.models.heads import load_heads
 from pachi.models.weights import find_weights, hash_weights
 from pachi.slides.stain import Stain, default_target
-from pachi.training.card import headline, rebuild_command
-from pachi.training.category import finish_category
+from pachi.training.calibrate import unfitted_rule
+from pachi.training.card import headline, model_card, rebuild_command
+from pachi.training.category import train_category, wide_trainer
 from pachi.training.correct import correct
 from pachi.training.data import fitting_mpp, in_classes, ordered_classes, renamed, slide_patches
-from pachi.training.draft import Draft, save
+from pachi.training.draft import Draft, Part, new_model, save_networks, write_description
 from pachi.training.examples import Examples
-from pachi.training.finetune import finetune
 from pachi.training.frozen import Trainer
 from pachi.training.inputs import backbones_needed, base_model, check_choices
+from pachi.training.judge import CallSlide, figures_on_test, fitted_rule, tile_mm2
 from pachi.training.options import TrainingOptions
-from pachi.training.recipes import FEW_COPIES, Recipe, recipe_of
+from pachi.training.recipes import FEW_COPIES, SUBTYPE_HEADS, Recipe, recipe_of
 from pachi.training.sources import Source, recipe_name, sources_of
 from pachi.training.subtypes import subtype_examples, with_subtypes
+from pachi.training.task import Trained
 from pachi.training.view import View
 
 log = logging.getLogger(__name__)
@@ -89,30 +100,38 @@ def _trained_on(
     return earlier.including(map(content_id, slides), [*patients, *(s.patient for s in slides)])
 
 
-def _new_category(
-    options: TrainingOptions,
-    trainer: Trainer,
-    recipe: Recipe,
-    examples: Examples,
-    test: Sequence[Patch],
-    base: Description | None,
-) -> Draft:
-    if test:
-        log.info("%d images of BACH's test split are kept out of training.", len(test))
-    lacking = sorted(set(examples.classes) - {patch.label for patch in examples.patches})
-    refuse("The dataset", [f"the class {name} has test images only." for name in lacking])
-    if recipe.name != "finetune":
-        return finish_category(
-            trainer.train(examples, recipe), trainer, test, bool(base and base.finetuned)
-        )
-    same = base and base.tasks[CATEGORY].classes == examples.classes
-    head = load_heads(options.model_folder).members(CATEGORY)[0] if same else None
-    return finish_category(*finetune(trainer, examples, recipe, options.steps, head), test, True)
+def _base_parts(options: TrainingOptions, trainer: Trainer) -> list[Part]:
+    folders = view_folders(options.model_folder)
+    trainers = [trainer, *(wide_trainer(trainer, options.model_folder) for _ in folders[1:])]
+    return [Part(own, load_heads(f), f) for own, f in zip(trainers, folders, strict=True)]
+
+
+def _call_slides(
+    sources: Sequence[Source], classes: list[str], pairs: Sequence[str]
+) -> list[CallSlide]:
+    listed = [(slide, source.mpp) for source in sources for slide in source.slides()]
+    found = resolve_labels((slide.label for slide, _ in listed), {c: c for c in classes}, pairs)
+    unlabelled = [f"{slide.name} has no label." for slide, _ in listed if not found[slide.label]]
+    refuse("A source with call_only", unlabelled)
+    return [CallSlide(slide, classes.index(found[slide.label]), mpp) for slide, mpp in listed]
+
+
+def _add_subtypes(draft: Draft, subtypes: Examples, options: TrainingOptions) -> Trained:
+    """On the widest view, which sees every tile."""
+    assert draft.rule
+    trainer, heads = draft.parts[-1].trainer, draft.parts[-1].heads
+    recipe = recipe_of("pachi", options, copies=FEW_COPIES, members=SUBTYPE_HEADS)
+    recipe = replace(recipe, steps=None, mpp=trainer.view.mpp, stain=trainer.view.stain.method)
+    trained = trainer.train(subtypes, recipe)
+    draft.tasks[SUBTYPE], draft.rule = trained.task, with_subtypes(draft.rule, trained)
+    heads.tasks[SUBTYPE] = nn.ModuleList(trained.heads)
+    return trained
 
 
 def train(options: TrainingOptions) -> Path:
     """Train a model and return its folder. An earlier model of that name is kept beside it."""
-    sources = sources_of(options)
+    every_source = sources_of(options)
+    sources = [source for source in every_source if not source.call_only]
     name = recipe_name(options, sources)
     keeps_category = name in ("subtypes", "correct")
     base = base_model("train", options)
@@ -140,7 +159,7 @@ def train(options: TrainingOptions) -> Path:
     if base and keeps_category:
         classes, tiers = base.tasks[CATEGORY].classes, base.call.tiers if base.call else []
     else:
-        classes, tiers = ordered_classes(own, options.severity)
+        classes, tiers = ordered_classes(own, options.severity, options.tumour)
     own = in_classes(own, classes, f"The list of classes ({', '.join(classes)})")
     weights = {source.name: source.weight for source in sources}
     examples = Examples([patch for patch in own if not patch.test], classes, weights, tiers)
@@ -153,33 +172,50 @@ def train(options: TrainingOptions) -> Path:
         named = [*examples.patches, *(patch for patch in patches if patch.source in for_subtypes)]
         subtypes = subtype_examples(named, classes, asked=bool(for_subtypes))
 
-    record = _record(options, sources, examples.patches)
+    for_call = [source for source in every_source if source.call_only]
+    if for_call and (keeps_category or not (tiers and view.mpp)):
+        raise InputError("A source with call_only needs a new model, with a scale and severity=.")
+    call_slides, test = _call_slides(for_call, classes, options.labels), [p for p in own if p.test]
+
+    record, trained = _record(options, sources, examples.patches), None
     if base and keeps_category:
-        heads = load_heads(options.model_folder)
-        draft = Draft(trainer, heads, dict(base.tasks), base.call, base.finetuned)
+        draft = Draft(_base_parts(options, trainer), dict(base.tasks), base.call, base.finetuned)
         if name == "correct":
-            correct(base, heads, trainer, examples, recipe, options.steps)
+            for part in draft.parts:
+                correct(base, part.heads, part.trainer, examples, recipe)
             draft.tasks[CATEGORY].training.setdefault("corrections", []).append(
                 record | {"base": base.name}
             )
     else:
-        draft = _new_category(options, trainer, recipe, examples, [p for p in own if p.test], base)
-        draft.tasks[CATEGORY].training.update(record, base=base and base.name)
+        if test:
+            log.info("%d images of BACH's test split are kept out of training.", len(test))
+        lacking = sorted(set(classes) - {patch.label for patch in examples.patches})
+        refuse("The dataset", [f"the class {name} has test images only." for name in lacking])
+        start = options.model_folder if base else None
+        trained, parts = train_category(trainer, examples, recipe, start)
+        trained.task.training.update(record, base=base and base.name)
+        trained.task.training["call_sources"] = [source.terms for source in for_call]
+        rule = unfitted_rule(tiers, tile_mm2(view.mpp)) if tiers and view.mpp else None
+        finetuned = name == "finetune" or bool(base and base.finetuned)
+        draft = Draft(parts, {CATEGORY: trained.task}, rule, finetuned)
     if subtypes and draft.rule:
-        recipe = replace(recipe_of("pachi", options, **few), mpp=view.mpp, stain=view.stain.method)
-        trained = draft.trainer.train(subtypes, recipe)
         paths = {patch.path for patch in subtypes.patches}
-        trained.task.training.update(
+        _add_subtypes(draft, subtypes, options).task.training.update(
             _record(options, sources, [p for p in patches if p.path in paths])
         )
-        draft.tasks[SUBTYPE], draft.rule = trained.task, with_subtypes(draft.rule, trained)
-        draft.heads.tasks[SUBTYPE] = nn.ModuleList(trained.heads)
+
     folder = Path(options.results) / "models" / options.name
-    same_backbones = options.model_folder if keeps_category else None
-    seen = _trained_on(sources, patches, base, examples.key)
-    log.info(
-        "%s",
-        headline(save(draft, folder, seen, [p for p in patches if not p.test], same_backbones)),
-    )
+    seen = _trained_on(every_source, patches, base, examples.key)
+    with new_model(folder) as partial:
+        model = save_networks(draft, folder.name, partial, seen, [p for p in patches if not p.test])
+        if trained and model.call:
+            rule, found = fitted_rule(model.call, trained, call_slides, partial, trainer)
+            model = replace(model, call=rule)
+            trained.task.held_out.update(found)
+        if trained and test:
+            trained.task.held_out.update(figures_on_test(trained, test, partial, trainer))
+        write_description(model, partial)
+        write_text(partial / "README.md", model_card(model))
+    log.info("%s", headline(model))
     log.info("Trained. Use it with model=%s, and read its README.md first.", folder)
     return folder

@@ -1,8 +1,9 @@
 """How a model sees a patch in training, which is as it would see it in use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pachi._plumbing.pixels import Array
+from pachi._plumbing.sizes import WIDE_FACTOR
 from pachi._plumbing.versions import code_digest
 from pachi.datasets.images import at_scale
 from pachi.datasets.patch import Patch
@@ -33,9 +34,12 @@ class View:
     mpp: float | None
     stain: Stain
     augmentation: str  # `live`, or a benchmark's `pachi` or `paper`.
+    is_wide: bool = False
 
     def raw(self, patch: Patch) -> Array:
-        return at_scale(patch, self.mpp, MIN_TILE_SHARE)
+        if self.is_wide and patch.surroundings:
+            return at_scale(replace(patch, path=patch.surroundings, mpp=self.mpp), self.mpp)
+        return at_scale(patch, self.mpp, MIN_TILE_SHARE / (WIDE_FACTOR if self.is_wide else 1))
 
     def field(self, patch: Patch) -> Field:
         """A tile of a slide is normalised by that slide's fit, and any other patch by its own."""

@@ -11,13 +11,13 @@ import numpy as np
 import shapely
 
 from pachi._plumbing.colours import class_colours
-from pachi.aggregate.foci import tier_probability
 from pachi.datasets.demo import DEMO_FINGERPRINT
 from pachi.datasets.discovery import Slide, printable
 from pachi.datasets.fingerprint import fingerprint
 from pachi.datasets.reviews import MAX_NOTE_CHARACTERS, Review
 from pachi.errors import InputError, PachiError, SlideError
-from pachi.models.description import CATEGORY, Pooling, Rule
+from pachi.models.description import CATEGORY
+from pachi.models.rules import Pooling, Rule
 from pachi.reports.outlines import focus_outline, tiles_outline
 from pachi.reports.summary import focus_rows, summarise
 from pachi.slides.readers.formats import open_slide
@@ -69,7 +69,7 @@ class Case:
             if isinstance(self._rule, Pooling):
                 tumour = store["attention"] / store["attention"].max()
             else:
-                tumour = tier_probability(probabilities, self._classes, self._rule.tumour)
+                tumour = store.tiles.probability_of(self._rule.tumour)
             tiles = (
                 np.column_stack(
                     [store.places, probabilities.argmax(axis=1), (100 * tumour).round()]

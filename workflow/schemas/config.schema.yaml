@@ -21,6 +21,7 @@ properties:
   min_area_mm2: {type: [number, "null"], minimum: 0, default: null}
   min_fraction: *share
   focus_confidence: *share
+  max_risk: {<<: *share, maximum: 0.5}
 
   exports: {<<: *names, items: {enum: [ome-zarr, tiatoolbox, features]}}
   keep_tiles: *flag
@@ -53,6 +54,7 @@ properties:
         label: {type: string, minLength: 1}
         mpp: *mpp
         terms: {type: string}
+        call_only: {type: boolean}
   data: *path
   labels: *names
   columns: *names
@@ -62,6 +64,7 @@ properties:
   tumour_only: *flag
   fold_by: {enum: [patient, site, null], default: null}
   severity: *names
+  tumour: *names
   recipe: {enum: [finetune, pachi, paper, null], default: null}
   backbones: *names
   stain: {enum: [macenko, reinhard, vahadane, none, null], default: null}

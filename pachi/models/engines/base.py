@@ -3,10 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pachi._plumbing.sizes import BLOCK_PX, BLOCK_TILES, TILE_PX
 
 # Arrays by name, each with a row per tile:
 #   maps           C x 7 x 7 float16, if asked for
@@ -14,18 +17,32 @@ from numpy.typing import NDArray
 # and, if the engine has heads:
 #   probabilities  one for each class of each task
 #   evidence       category classes x 4 x 4, where in the tile each class's logit comes from
-#   distance       from the training data, in mean absolute deviations
 Scores = dict[str, NDArray[Any]]
-HEAD_OUTPUTS = ("probabilities", "evidence", "distance")
+HEAD_OUTPUTS = ("probabilities", "evidence")
 # How far a faster route may move the answers from PyTorch's in fp32.
 MAX_MEAN_ERROR, MAX_ERROR, MIN_COSINE = 0.005, 0.05, 0.999
+
+
+@dataclass(frozen=True)
+class Network:
+    """What an engine runs."""
+
+    backbones: dict[str, str]
+    view: Path | None  # The folder of its heads, if it has any.
+    side_px: int = TILE_PX  # Of the pictures that it takes.
+    in_floats: bool = False  # Its features are kept, and int8 would move them.
 
 
 class Engine(Protocol):
     name: str
 
     def run(self, batches: Iterable[NDArray[Any]], maps: bool = False) -> Iterator[Scores]:
-        """Score each batch, in order: uint8 N x 224 x 224 x 3 tiles, or float16 feature maps."""
+        """Score each batch, in order: uint8 tiles or blocks, channels last, or float16 maps."""
+
+
+def tiles_in(side_px: int) -> int:
+    """How many rows of scores a picture gives."""
+    return BLOCK_TILES**2 if side_px == BLOCK_PX else 1
 
 
 def join(parts: Sequence[Scores]) -> Scores:
@@ -65,7 +82,7 @@ def in_batches(
 
     def counted() -> Iterator[NDArray[Any]]:
         for batch in batches:
-            sizes.append(len(batch))
+            sizes.append(len(batch) * tiles_in(batch.shape[2]))
             yield batch
 
     held: list[Scores] = []

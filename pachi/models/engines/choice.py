@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pachi._plumbing.processes import usable_cores
-from pachi.models.description import weights_folder
-from pachi.models.engines.base import Engine
+from pachi._plumbing.sizes import BLOCK_PX, TILE_PX
+from pachi.models.description import read_view, view_folders, weights_folder
+from pachi.models.engines.base import Engine, Network
 from pachi.models.engines.devices import Compute, claim_device
 from pachi.models.weights import verified_weights
 
@@ -18,9 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _graphs(
-    backbones: dict[str, str], model: Path | None, compute: Compute, keeps_features: bool
-) -> "Graphs | None":
+def _graphs(network: Network, compute: Compute) -> "Graphs | None":
     """None if PyTorch is to run the network."""
     if compute.engine == "torch":
         return None
@@ -28,10 +28,16 @@ def _graphs(
     from pachi.models.engines.cpu import convert
 
     try:
-        return convert(backbones, model, weights_folder(model, compute.weights), keeps_features)
+        return convert(network, weights_folder(network.view, compute.weights))
     except ConversionError as error:
         log.warning("%s, so PyTorch runs it.", error)
         return None
+
+
+def _networks(backbones: dict[str, str], model: Path | None, for_slides: bool) -> list[Network]:
+    """That of each view, the close one first."""
+    wide, side = view_folders(model)[1:] if model else [], BLOCK_PX if for_slides else TILE_PX
+    return [Network(backbones, model), *(Network(read_view(w).backbones, w, side) for w in wide)]
 
 
 def prepare(
@@ -41,15 +47,19 @@ def prepare(
     for_gpu: bool,
     keeps_features: bool,
 ) -> None:
-    """Fetch and convert what ``open_engine`` will need, so that its jobs need no network."""
-    if for_gpu or not _graphs(backbones, model, compute, keeps_features):
-        for name, sha256 in backbones.items():
-            verified_weights(name, sha256, weights_folder(model, compute.weights))
+    """Fetch and convert what ``open_engines`` will need, so that its jobs need no network."""
+    networks = _networks(backbones, model, for_slides=True)
+    for network in networks + [replace(networks[0], in_floats=True)] * keeps_features:
+        if for_gpu or not _graphs(network, compute):
+            for name, sha256 in network.backbones.items():
+                verified_weights(name, sha256, weights_folder(network.view, compute.weights))
 
 
-def _torch_engine(
-    backbones: dict[str, str], model: Path | None, compute: Compute, device: str
-) -> Engine:
+def _engine(network: Network, compute: Compute, device: str) -> Engine:
+    if device == "cpu" and (graphs := _graphs(network, compute)):
+        from pachi.models.engines.cpu import open_cpu_engine
+
+        return open_cpu_engine(graphs, compute)
     import torch
 
     from pachi.models.backbone import load_backbones
@@ -57,22 +67,35 @@ def _torch_engine(
     from pachi.models.heads import load_heads
 
     torch.set_num_threads(usable_cores(compute.threads))
-    network = load_backbones(backbones, weights_folder(model, compute.weights))
-    heads = load_heads(model) if model else None
-    return TorchEngine(network, heads, device, tuned=compute.engine == "tuned")
+    backbones = load_backbones(network.backbones, weights_folder(network.view, compute.weights))
+    heads = load_heads(network.view) if network.view else None
+    return TorchEngine(backbones, heads, device, tuned=compute.engine == "tuned")
+
+
+@dataclass(frozen=True)
+class Engines:
+    views: list[Engine]  # The close one first.
+    features: Engine  # The close one again, unless features are kept and int8 would move them.
+
+    @property
+    def name(self) -> str:
+        return " and ".join(dict.fromkeys(engine.name for engine in self.views))
 
 
 @contextmanager
-def open_engine(
-    backbones: dict[str, str], model: Path | None, compute: Compute, keeps_features: bool = False
-) -> Iterator[Engine]:
-    """An engine for ``backbones``, and for the heads of ``model`` if there is one."""
+def open_engines(
+    backbones: dict[str, str],
+    model: Path | None,
+    compute: Compute,
+    keeps_features: bool = False,
+    for_slides: bool = True,
+) -> Iterator[Engines]:
+    """For ``backbones`` and, if there is a ``model``, for its heads and its wide view."""
+    networks = _networks(backbones, model, for_slides)
     with claim_device(compute.on_gpu) as device:
-        if device == "cpu" and (graphs := _graphs(backbones, model, compute, keeps_features)):
-            from pachi.models.engines.cpu import open_cpu_engine
-
-            engine: Engine = open_cpu_engine(graphs, compute)
-        else:
-            engine = _torch_engine(backbones, model, compute, device)
-        log.info("Engine: %s", engine.name)
-        yield engine
+        views = [_engine(network, compute, device) for network in networks]
+        engines = Engines(views, views[0])
+        if keeps_features and views[0].name.endswith("int8"):
+            engines = Engines(views, _engine(replace(networks[0], in_floats=True), compute, device))
+        log.info("Engine: %s", engines.name)
+        yield engines

@@ -9,10 +9,18 @@ from typing import Any
 
 from filelock import FileLock
 
-from pachi._plumbing.files import atomic_write, cache_folder, digest, read_json, write_json
+from pachi._plumbing.files import (
+    atomic_write,
+    cache_folder,
+    digest,
+    file_digest,
+    read_json,
+    write_json,
+)
+from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.versions import code_digest
 from pachi.errors import JobError, PachiError
-from pachi.models.description import INT8_FILE, read_description
+from pachi.models.description import INT8_FILE, read_view
 from pachi.models.encoders import encoder_of, shown_name
 from pachi.models.engines import int8, runtime
 
@@ -20,9 +28,9 @@ log = logging.getLogger(__name__)
 
 _CODE = (
     *("models/backbone", "models/network", "models/heads"),
-    *("models/engines/tracing", "models/engines/int8"),
+    *("models/engines/tracing", "models/engines/int8", "_plumbing/sizes"),
 )
-_GRAPH_FILE, _SIZES_FILE = "net.xml", "sizes.json"
+_GRAPH_FILE, _SUMS_FILE = "net.xml", "checksums.json"
 
 
 class ConversionError(Exception):
@@ -30,11 +38,11 @@ class ConversionError(Exception):
 
 
 def _is_whole(folder: Path) -> bool:
-    """Clusters purge caches file by file."""
-    sizes = read_json(folder / _SIZES_FILE)
-    return bool(sizes) and all(
-        (folder / name).is_file() and (folder / name).stat().st_size == size
-        for name, size in sizes.items()
+    """Clusters purge caches file by file, and a damaged network would still run."""
+    sums = read_json(folder / _SUMS_FILE)
+    return bool(sums) and all(
+        (folder / name).is_file() and file_digest(folder / name) == sha256
+        for name, sha256 in sums.items()
     )
 
 
@@ -54,7 +62,7 @@ def _write(folder: Path, what: str, convert: Callable[[], Any]) -> None:
             runtime.openvino.save_model(graph, partial / _GRAPH_FILE, compress_to_fp16=False)
         except RuntimeError as error:
             raise OSError(None, "it may be full") from error
-        write_json(partial / _SIZES_FILE, {p.name: p.stat().st_size for p in partial.iterdir()})
+        write_json(partial / _SUMS_FILE, {p.name: file_digest(p) for p in partial.iterdir()})
 
 
 def _cached(what: str, key: Any, convert: Callable[[], Any]) -> Path:
@@ -77,36 +85,39 @@ def _key(backbones: dict[str, str]) -> Any:
     return [(name, sha256, asdict(encoder_of(name))) for name, sha256 in backbones.items()]
 
 
-def converted_backbones(backbones: dict[str, str], weights: Path | None) -> Path:
-    """The graph from one uint8 tile to its joined feature maps."""
+def converted_backbones(
+    backbones: dict[str, str], weights: Path | None, side_px: int = TILE_PX
+) -> Path:
+    """The graph from one uint8 tile, or block, to its joined feature maps."""
 
     def convert() -> Any:
         from pachi.models.engines.tracing import traced_backbones
 
-        return traced_backbones(backbones, weights)
+        return traced_backbones(backbones, weights, side_px)
 
-    return _cached(" and ".join(map(shown_name, backbones)), _key(backbones), convert)
+    return _cached(" and ".join(map(shown_name, backbones)), (_key(backbones), side_px), convert)
 
 
-def int8_backbones(model: Path, weights: Path | None) -> Path:
+def int8_backbones(model: Path, weights: Path | None, side_px: int) -> Path:
     """The same in integers, for a model whose description has an ``int8`` record."""
-    description = read_description(model)
+    description = read_view(model)
     assert description.int8
     sha256 = description.int8["sha256"]
 
     def convert() -> Any:
-        graph = runtime.read(converted_backbones(description.backbones, weights))
+        graph = runtime.read(converted_backbones(description.backbones, weights, side_px))
         return int8.quantised(graph, int8.load_ranges(model / INT8_FILE, sha256))
 
-    return _cached(f"{description.name} to int8", (_key(description.backbones), sha256), convert)
+    key = _key(description.backbones), sha256, side_px
+    return _cached(f"{description.name} to int8", key, convert)
 
 
-def converted_heads(model: Path) -> Path:
-    """The graph from one tile's feature maps to what the heads give."""
+def converted_heads(model: Path, tiles: int = 1) -> Path:
+    """The graph from that many tiles' feature maps to what the heads give."""
 
     def convert() -> Any:
         from pachi.models.engines.tracing import traced_heads
 
-        return traced_heads(model)
+        return traced_heads(model, tiles)
 
-    return _cached("the heads", read_description(model).hash, convert)
+    return _cached("the heads", (read_view(model).hash, tiles), convert)

@@ -14,11 +14,20 @@ from typing import Any
 import numpy as np
 
 from pachi._plumbing.files import digest, read_json, write_json
-from pachi._plumbing.pixels import Array, sample_tiles
+from pachi._plumbing.pixels import Array, resample, sample_picture, sample_tiles
 from pachi._plumbing.processes import run_ahead, usable_cores
-from pachi.models.description import read_description
+from pachi._plumbing.sizes import TILE_PX
+from pachi.models.description import read_view
 from pachi.models.engines import runtime
-from pachi.models.engines.base import HEAD_OUTPUTS, Scores, drift, in_batches, join
+from pachi.models.engines.base import (
+    HEAD_OUTPUTS,
+    Network,
+    Scores,
+    drift,
+    in_batches,
+    join,
+    tiles_in,
+)
 from pachi.models.engines.conversion import (
     ConversionError,
     converted_backbones,
@@ -66,19 +75,19 @@ class Graphs:
     backbones: Path
     heads: Path | None
     is_int8: bool
+    side_px: int
 
 
-def convert(
-    backbones: dict[str, str], model: Path | None, weights: Path | None, keeps_features: bool
-) -> Graphs:
+def convert(network: Network, weights: Path | None) -> Graphs:
     """Raises ConversionError. int8 keeps the probabilities, but moves the features themselves."""
-    heads = converted_heads(model) if model else None
-    if model and read_description(model).int8 and runtime.has_int8() and not keeps_features:
+    view, side = network.view, network.side_px
+    heads = converted_heads(view, tiles_in(side)) if view else None
+    if view and read_view(view).int8 and runtime.has_int8() and not network.in_floats:
         try:
-            return Graphs(int8_backbones(model, weights), heads, True)
+            return Graphs(int8_backbones(view, weights, side), heads, True, side)
         except ConversionError as error:
             log.warning("%s, so it runs in floating point.", error)
-    return Graphs(converted_backbones(backbones, weights), heads, False)
+    return Graphs(converted_backbones(network.backbones, weights, side), heads, False, side)
 
 
 def _processor() -> str:
@@ -93,8 +102,12 @@ def _bf16_holds(graphs: Graphs, threads: int | None) -> bool:
     heads = graphs.heads and graphs.heads.parent.name
     record = graphs.backbones.with_name(f"bf16-{digest(_processor(), heads)}.json")
     if not (found := read_json(record)):
+        side = graphs.side_px
+        sample = (
+            sample_tiles() if side == TILE_PX else resample(sample_picture(), (side, side))[None]
+        )
         fp32, bf16 = (
-            join(list(CpuEngine(graphs.backbones, graphs.heads, n, threads).run([sample_tiles()])))
+            join(list(CpuEngine(graphs.backbones, graphs.heads, n, threads).run([sample])))
             for n in ("fp32", "bf16")
         )
         moved = drift(bf16, fp32)

@@ -8,9 +8,9 @@ import torch
 from timm.layers.norm import LayerNorm2d
 from torch import Tensor, nn
 
-from pachi._plumbing.sizes import MAP_SIDE, TILE_PX
+from pachi._plumbing.sizes import MAP_SIDE
 from pachi.models.backbone import load_backbones
-from pachi.models.description import read_description
+from pachi.models.description import read_view
 from pachi.models.engines import runtime
 from pachi.models.heads import load_heads
 
@@ -55,11 +55,11 @@ def _traced(module: nn.Module, example: Tensor) -> Any:
     return graph
 
 
-def traced_backbones(backbones: dict[str, str], weights: Path | None) -> Any:
-    tile = np.random.default_rng(0).integers(256, size=(1, TILE_PX, TILE_PX, 3), dtype=np.uint8)
+def traced_backbones(backbones: dict[str, str], weights: Path | None, side_px: int) -> Any:
+    tile = np.random.default_rng(0).integers(256, size=(1, side_px, side_px, 3), dtype=np.uint8)
     return _traced(_FromTiles(load_backbones(backbones, weights)), torch.from_numpy(tile))
 
 
-def traced_heads(model: Path) -> Any:
-    shape = 1, read_description(model).channels, MAP_SIDE, MAP_SIDE
+def traced_heads(model: Path, tiles: int) -> Any:
+    shape = tiles, read_view(model).channels, MAP_SIDE, MAP_SIDE
     return _traced(load_heads(model), torch.rand(shape, generator=torch.Generator().manual_seed(0)))

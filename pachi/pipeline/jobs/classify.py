@@ -4,15 +4,13 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
-from typing import Any
 
 from pachi._plumbing.files import remove
 from pachi._plumbing.processes import in_background, usable_cores
 from pachi._plumbing.progress import progress
 from pachi.errors import JobError, StoreError
 from pachi.models.description import read_description
-from pachi.models.engines.base import Engine, Scores
-from pachi.models.engines.choice import open_engine
+from pachi.models.engines.choice import Engines, open_engines
 from pachi.pipeline.embeddings import pinned
 from pachi.pipeline.freshness import SlideJob
 from pachi.pipeline.jobs.outcomes import DAMAGED_STORE, record_fault
@@ -25,15 +23,6 @@ from pachi.store.layout import is_whole, store_attributes
 log = logging.getLogger(__name__)
 
 
-class _NoEngine:
-    """Stands in where a batch has no tile at all, so that no model is loaded for it."""
-
-    name = "none"
-
-    def run(self, batches: Any, maps: bool = False) -> Iterator[Scores]:
-        return iter(())
-
-
 def _classified(
     plan: Plan, batch: int, due: list[SlideJob], tiled: Iterable[list[SlideJob]], cores: int
 ) -> Iterator[SlideJob]:
@@ -41,27 +30,27 @@ def _classified(
     run, folder = plan.run, plan.tile_folder(batch)
     compute, left = run.settings.compute(cores), {job.id: job for job in due}
     with ExitStack() as stack:
-        engine: Engine = _NoEngine()
+        engines: Engines | None = None  # A batch without any tile loads no model.
         bar = stack.enter_context(progress("Embedding" if run.embeds else "Classifying", "tiles"))
 
-        def opened() -> Engine:
+        def opened() -> Engines:
             backbones = pinned(run) if run.embeds else run.model.backbones
             return stack.enter_context(
-                open_engine(backbones, run.heads_folder, compute, run.keeps_features)
+                open_engines(backbones, run.heads_folder, compute, run.keeps_features)
             )
 
         def classify(jobs: list[SlideJob]) -> Iterator[SlideJob]:
-            nonlocal engine
+            nonlocal engines
             jobs = [job for job in jobs if is_whole(tile_store(folder, job))]
             tiles = sum(store_attributes(tile_store(folder, job))["tiles"] for job in jobs)
-            if tiles and isinstance(engine, _NoEngine):
-                engine = opened()
+            if tiles and not engines:
+                engines = opened()
             bar.total = (bar.total or 0) + tiles
-            for job in score_stores(run, jobs, folder, engine, cores, bar):
+            for job in score_stores(run, jobs, folder, engines, cores, bar):
                 yield left.pop(job.id)
 
         if due and not plan.on_cluster:  # While the first slide is being tiled.
-            engine = opened()
+            engines = opened()
         for jobs in tiled:
             try:
                 yield from classify(jobs)

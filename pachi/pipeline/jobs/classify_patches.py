@@ -1,7 +1,6 @@
-"""`patches=`: a dataset through the same tile store and engine as a slide, into patches.csv."""
+"""`patches=`: a dataset through the same scorer as a slide, into patches.csv."""
 
 import csv
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,38 +11,26 @@ from pachi._plumbing.csv_files import write_csv
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.processes import run_ahead, usable_cores
 from pachi._plumbing.progress import progress
-from pachi.aggregate.images import image_probabilities
 from pachi.config import Settings
 from pachi.datasets.discovery import printable
-from pachi.datasets.images import at_scale, cut_tiles
+from pachi.datasets.images import at_scale
 from pachi.datasets.patch import Patch
 from pachi.datasets.patches import read_patches
 from pachi.errors import InputError, PachiError, SlideError
 from pachi.models.description import CATEGORY, Description, read_description
-from pachi.models.engines.base import Engine
-from pachi.models.engines.choice import open_engine
+from pachi.scoring import open_scorer
 from pachi.slides.stain import Stain, normalise
-from pachi.store.arrays import new_store
-from pachi.store.tiles import read_ahead, write_tiles
 
-STORE_TILES = 1024  # A dataset of any size passes through in stores of about this many.
-
-
-def _classify(tiles: Array, engine: Engine, scratch: Path, threads: int) -> Array:
-    with new_store(scratch / "patches.zarr", {}) as group:
-        write_tiles(group, len(tiles), lambda rows: tiles[rows], threads)
-    chunks = read_ahead([(scratch / "patches.zarr", np.ones(len(tiles), bool))], threads)
-    return np.concatenate([scores["probabilities"] for scores in engine.run(chunks)])
+HELD_BYTES = 2**26  # A dataset of any size passes through in groups of about this size.
 
 
 def _fill(row: dict[str, Any], probabilities: Array, model: Description) -> None:
-    logits = np.log(probabilities.astype(float) + 1e-30)
-    mean = np.concatenate([image_probabilities(logits[:, model.columns(t)]) for t in model.tasks])
-    if not np.isfinite(mean).all():
+    if not np.isfinite(probabilities).all():
         row.update(status="failed", reason="The model gave a non-finite output, even in fp32.")
         return
-    row["predicted"] = model.tasks[CATEGORY].classes[mean[model.columns(CATEGORY)].argmax()]
-    row.update({f"prob_{name}": float(p) for name, p in zip(model.classes, mean, strict=True)})
+    leading = probabilities[model.columns(CATEGORY)].argmax()
+    row["predicted"] = model.tasks[CATEGORY].classes[leading]
+    row.update(zip((f"prob_{n}" for n in model.classes), probabilities.tolist(), strict=True))
 
 
 def classify_patches(settings: Settings, threads: int | None = None) -> Path:
@@ -56,26 +43,21 @@ def classify_patches(settings: Settings, threads: int | None = None) -> Path:
             "sheet, or pass --config mpp=0.5."
         )
 
-    def tiles_of(patch: Patch) -> Array | SlideError:
+    def pixels_of(patch: Patch) -> Array | SlideError:
         try:
-            return cut_tiles(normalise(at_scale(patch, model.mpp), Stain(**model.stain)))
+            return normalise(at_scale(patch, model.mpp), Stain(**model.stain))
         except SlideError as error:
             return error
 
     rows: list[dict[str, Any]] = []
     waiting: list[tuple[dict[str, Any], Array]] = []
-    scratch_root = Path(settings.scratch or settings.layout.state)
-    scratch_root.mkdir(parents=True, exist_ok=True)
     with (
-        open_engine(model.backbones, settings.model_folder, settings.compute(threads)) as engine,
-        tempfile.TemporaryDirectory(prefix="pachi-patches-", dir=scratch_root) as scratch,
+        open_scorer(settings.model_folder, settings.compute(threads)) as scorer,
         ThreadPoolExecutor(cores) as pool,
         progress("Classifying", "patches", total=len(patches)) as bar,
     ):
         held = 0
-        for patch, tiles in zip(
-            patches, run_ahead(pool, tiles_of, patches, 4 * cores), strict=True
-        ):
+        for patch, rgb in zip(patches, run_ahead(pool, pixels_of, patches, 4 * cores), strict=True):
             rows.append(
                 {
                     "path": printable(str(patch.path)),
@@ -83,16 +65,14 @@ def classify_patches(settings: Settings, threads: int | None = None) -> Path:
                     "status": "ok",
                 }
             )
-            if isinstance(tiles, SlideError):
-                rows[-1].update(status="failed", reason=printable(str(tiles)))
+            if isinstance(rgb, SlideError):
+                rows[-1].update(status="failed", reason=printable(str(rgb)))
             else:
-                waiting.append((rows[-1], tiles))
-                held += len(tiles)
-            if waiting and (held >= STORE_TILES or len(rows) == len(patches)):
-                joined = np.concatenate([tiles for _, tiles in waiting])
-                ends = np.cumsum([len(tiles) for _, tiles in waiting])
-                parts = np.split(_classify(joined, engine, Path(scratch), cores), ends[:-1])
-                for (row, _), probabilities in zip(waiting, parts, strict=True):
+                waiting.append((rows[-1], rgb))
+                held += rgb.nbytes
+            if waiting and (held >= HELD_BYTES or len(rows) == len(patches)):
+                scored = scorer.images([rgb for _, rgb in waiting])
+                for (row, _), probabilities in zip(waiting, scored, strict=True):
                     _fill(row, probabilities, model)
                 waiting, held = [], 0
                 bar.update(len(rows) - bar.n)

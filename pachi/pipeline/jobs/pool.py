@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import softmax
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.foci import tier_probability
 from pachi.errors import JobError
-from pachi.models.description import CATEGORY, CallRule, Description, read_description
+from pachi.models.description import CATEGORY, Description, read_description
+from pachi.models.rules import CallRule
 from pachi.pipeline.embeddings import check_weights, embedding_run, pinned
 from pachi.pipeline.freshness import RunConfig, SlideJob
 from pachi.pipeline.jobs.outcomes import SURVEY_ARRAYS, provenance
@@ -31,8 +31,7 @@ def tumour_tiles(embedded: Predictions, classified: Predictions, rule: CallRule)
     """The numbers of the embedded tiles whose centres lie in the other store's foci."""
     if not (len(embedded) and len(classified)):
         return np.zeros(0, int)
-    grid, classes = classified.grid, classified.model.tasks[CATEGORY].classes
-    tumour = tier_probability(classified.probabilities(CATEGORY), classes, rule.tumour)
+    grid, tumour = classified.grid, classified.tiles.probability_of(rule.tumour)
     in_focus = np.zeros((grid.rows + 1, grid.columns + 1), bool)
     in_focus[tuple(classified.places.T)] = tumour >= rule.focus_confidence
     centres = embedded["coords"] + (embedded.grid.step_x // 2, embedded.grid.step_y // 2)

@@ -7,7 +7,7 @@ from pachi.datasets.discovery import find_slides
 from pachi.datasets.fingerprint import fingerprint
 from pachi.datasets.targets import training_labels
 from pachi.errors import JobError
-from pachi.models.description import CallRule
+from pachi.models.rules import CallRule
 from pachi.pipeline.embeddings import embedding_run, pinned
 from pachi.pipeline.freshness import SlideJob, classifying_run
 from pachi.pipeline.jobs.pool import embedded_slide, tumour_tiles

@@ -24,16 +24,10 @@ from pachi.errors import InputError, refuse
 from pachi.evaluation.folds import assign_folds, group_images
 from pachi.evaluation.metrics import reliable_confidence, resampled, scores
 from pachi.evaluation.plots import draw_performance
-from pachi.models.description import (
-    BACKBONES_FOLDER,
-    CATEGORY,
-    Description,
-    Pooling,
-    Task,
-    TrainedOn,
-)
+from pachi.models.description import BACKBONES_FOLDER, CATEGORY, Description, Task, TrainedOn
 from pachi.models.engines.devices import claim_device
 from pachi.models.heads import save_heads
+from pachi.models.rules import Pooling
 from pachi.store.embeddings import Embeddings
 from pachi.training.card import rebuild_command
 from pachi.training.draft import new_model, write_description
