@@ -408,3 +408,41 @@ def test_a_region_file_is_refused_by_its_format_and_not_by_its_name(tmp_path):
         with pytest.raises(SlideError, match=reason) as error:
             read_regions(tmp_path / f"Doe.{suffix}")
         assert "Doe" not in str(error.value)
+
+
+def _oriented(folder, kind, orientation):
+    path, tag = folder / f"a.{kind}", [(274, "H", 1, orientation, True)]
+    if kind == "jpg":
+        exif = Image.Exif()
+        exif[274] = orientation
+        Image.fromarray(PICTURE).save(path, exif=exif)
+    elif kind == "ome.tif":
+        ome(path, PICTURE, photometric="rgb", extratags=tag)
+    else:
+        write_pyramid(path, PICTURE, MPP, extratags=tag)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["tif", "svs", "ome.tif", "jpg"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_slide_is_read_as_stored_and_takes_no_region(tmp_path, kind, orientation):
+    reader = GridReader(open_slide(_oriented(tmp_path, kind, orientation)), MPP, MPP, None)
+    assert (
+        np.abs(reader.read(1, 3) - PICTURE[TILE:, 3 * TILE :][:TILE, :TILE].astype(int)).mean() < 12
+    )
+    ring = TILE * np.array([[3, 1], [5, 1], [5, 4], [3, 4], [3, 1]])
+    roi = tmp_path / "a.geojson"
+    roi.write_text(json.dumps({"type": "Polygon", "coordinates": [ring.tolist()]}))
+    if orientation == 1:
+        assert (survey_slide(reader, roi, 1).tiles == Tile.USED).sum() == 6
+    else:
+        with pytest.raises(SlideError, match=rf"orientation tag {orientation}\).*Save it upright"):
+            survey_slide(reader, roi, 1)
+
+
+def test_a_turned_tiff_whose_tiles_openslide_would_scramble_is_refused(tmp_path):
+    ycbcr = np.asarray(Image.fromarray(PICTURE).convert("YCbCr"))
+    options = {"photometric": "ycbcr", "subsampling": (1, 1), **TILED, **resolution(MPP)}
+    tifffile.imwrite(tmp_path / "a.tif", ycbcr, extratags=[(274, "H", 1, 4, True)], **options)
+    with pytest.raises(SlideError, match="orientation tag 4"):
+        open_slide(tmp_path / "a.tif")

@@ -15,10 +15,10 @@ from pachi.errors import DamagedRegion, SlideError
 from pachi.slides.glass import USUAL_GLASS, Lighting, balanced, find_lighting
 from pachi.slides.grid import Grid, choose_mpp, make_grid
 from pachi.slides.ink import painted_out, settle_ink
-from pachi.slides.overview import MASK_PX, by_tile
+from pachi.slides.overview import MASK_PX, tile_shares
 from pachi.slides.quality import Tile
 from pachi.slides.readers.scenes import Canvas
-from pachi.slides.readers.source import Source
+from pachi.slides.readers.source import TURNED, Source
 from pachi.slides.scale_check import check_scale
 from pachi.slides.stain_checks import check_stain
 from pachi.slides.tissue import INK, MIN_TISSUE_SHARE, TISSUE, enough_tissue, find_tissue
@@ -145,6 +145,12 @@ def drawn_regions(reader: GridReader, roi: Path) -> dict[str, Any]:
         raise SlideError(
             f"has {len(reader.source.scenes)} scenes, and a region file does not say which it was "
             "drawn on. Export that scene as a slide of its own, or leave the region file out."
+        )
+    if reader.source.orientation in TURNED:
+        raise SlideError(
+            f"is stored flipped or turned (orientation tag {reader.source.orientation}). Some "
+            "viewers obey that tag and some do not, so its regions could be in either of two "
+            "places. Save it upright and draw on that copy, or leave the region file out."
         )
     return read_regions(roi, (reader.grid.x, reader.grid.y))
 

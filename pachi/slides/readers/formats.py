@@ -17,9 +17,9 @@ from pachi.errors import SlideError
 from pachi.slides.readers.ome import open_ome_tiff
 from pachi.slides.readers.ome_zarr import open_ome_zarr
 from pachi.slides.readers.pictures import open_jp2, open_plain
-from pachi.slides.readers.source import UNDECODABLE, Source
+from pachi.slides.readers.source import TURNED, UNDECODABLE, Source
 from pachi.slides.readers.tiff import open_tiff
-from pachi.slides.readers.tiff_pages import J2K, JPEG
+from pachi.slides.readers.tiff_pages import J2K, JPEG, orientation_of
 from pachi.slides.readers.via_openslide import open_with_openslide
 
 # It logs what it finds odd in a file. What matters of that becomes the slide's reason.
@@ -84,7 +84,14 @@ def _open_tiff(path: Path, direct: bool) -> Source | None:
         first = tiff.pages.first
         # Pillow and OpenSlide convert a palette, CMYK, and YCbCr that is not in a JPEG.
         usual = first.photometric in (0, 1, 2) or first.compression in (JPEG, *J2K)
-        return open_tiff(tiff) if usual and first.compression != _OLD_JPEG else None
+        if usual and first.compression != _OLD_JPEG:
+            return open_tiff(tiff)
+        if (orientation := orientation_of(first)) in TURNED:  # OpenSlide flips each tile in place.
+            raise SlideError(
+                f"is stored flipped or turned (orientation tag {orientation}), which pachi reads "
+                "only in RGB, JPEG or JPEG 2000. Save it upright, as an RGB TIFF."
+            )
+        return None
 
 
 def _open(path: Path, direct: bool) -> Source:

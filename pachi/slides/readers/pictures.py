@@ -17,7 +17,7 @@ from pachi._plumbing.pixels import (
     on_glass,
 )
 from pachi.errors import DamagedRegion, NotJudged, SlideError
-from pachi.slides.readers.source import MAX_WHOLE_PIXELS, Rect, Source, shrinking
+from pachi.slides.readers.source import MAX_WHOLE_PIXELS, ORIENTATION_TAG, Rect, Source, shrinking
 
 
 def open_jp2(path: Path) -> Source:
@@ -84,4 +84,5 @@ def open_plain(path: Path) -> Source:
         [1.0],
         shrinking(lambda _, rect: on_glass(picture.crop(rect)), sizes),
         icc_profile=image.info.get("icc_profile"),
+        orientation=image.getexif().get(ORIENTATION_TAG, 1),
     )

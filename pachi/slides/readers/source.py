@@ -13,6 +13,7 @@ from pachi._plumbing.pixels import Array, Box, resample
 
 Rect = tuple[int, int, int, int]  # Left, top, right, bottom.
 MAX_SHRINK = 8
+ORIENTATION_TAG, TURNED = 274, range(2, 9)  # Of TIFF and EXIF, and its values that flip or turn.
 MAX_WHOLE_PIXELS = 1_000_000_000  # Of what cannot be read in part. They take 4 bytes each.
 # What decoders raise on damaged bytes.
 UNDECODABLE = (
@@ -45,6 +46,7 @@ class Source:
     wavelet: bool = False
     # OpenSlide can only start a read on a whole pixel of level 0.
     starts_on_level0: bool = False
+    orientation: int = 1  # As the file states it. Pixels are read as stored, whatever it is.
 
     @property
     def extent(self) -> Rect:

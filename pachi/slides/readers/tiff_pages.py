@@ -16,7 +16,7 @@ from pachi.errors import DamagedRegion
 from pachi.slides.readers.jpeg2000 import decode_j2k
 from pachi.slides.readers.levels import Size
 from pachi.slides.readers.samples import Stored, in_colour
-from pachi.slides.readers.source import MAX_SHRINK, UNDECODABLE, Source
+from pachi.slides.readers.source import MAX_SHRINK, ORIENTATION_TAG, UNDECODABLE, Source
 from pachi.slides.readers.tiled import Level, from_levels, shrunk
 
 Page = Any  # A TiffPage, or a TiffFrame, which takes its layout from its keyframe.
@@ -45,6 +45,10 @@ def resolution_of(page: Page) -> tuple[float, float] | None:
     key = page.keyframe
     microns, (x, y) = _MICRONS.get(key.resolutionunit), key.resolution
     return (microns / x, microns / y) if "XResolution" in key.tags and microns and x and y else None
+
+
+def orientation_of(page: Page) -> int:
+    return int(page.keyframe.tags.valueof(ORIENTATION_TAG, 1))
 
 
 class _File:
@@ -247,4 +251,6 @@ def from_pages(
     if direct[0] and format in ("aperio", "generic-tiff"):
         format += f" ({'JPEG 2000' if wavelet else 'JPEG'}, read directly)"
     source = from_levels(format, found, _Tiles(firsts[0]).fullest(1)[0])
-    return replace(source, wavelet=wavelet, icc_profile=key.iccprofile)
+    return replace(
+        source, wavelet=wavelet, icc_profile=key.iccprofile, orientation=orientation_of(key)
+    )
