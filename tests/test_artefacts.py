@@ -71,6 +71,25 @@ def test_a_scan_has_no_ink_and_all_its_tissue_is_accounted_for(name):
     assert survey.coverage[np.isin(survey.tiles, (Tile.USED, Tile.FAT))].sum() > 0.97 * mask
 
 
+def test_a_real_fold_is_excluded_and_the_dense_tissue_around_it_is_kept():
+    """The fold's place is model-labelled."""
+    _, survey = surveyed(DATA / "validation/folds.svs", 1.1)
+    folded = survey.tiles == Tile.FOLD
+    assert folded[3:7, 7:9].any(axis=1).all()
+    assert folded.sum() == folded[3:7, 7:9].sum()
+
+
+@pytest.mark.parametrize("name", ["is099", "is092", "is075"])
+def test_a_dark_band_of_carcinoma_in_situ_is_not_a_fold(tmp_path, name):
+    pixels = np.asarray(Image.open(DATA / f"bach/Photos/InSitu/{name}.jpg"))
+    # Mirrored through its middle, a duct's lining is a solid band with stroma on both sides.
+    for rows in (pixels, np.vstack([pixels[:380], pixels[379::-1]])):
+        _, survey = surveyed(
+            write_pyramid(tmp_path / "a.svs", np.hstack([rows, rows[:, ::-1]]), 0.84), 1.1
+        )
+        assert not (survey.tiles == Tile.FOLD).any()
+
+
 def test_a_pas_stain_is_not_judged():
     with pytest.raises(NotJudged, match="PAS"):
         surveyed(DATA / "scans/liver-pas.tif", 1.1)

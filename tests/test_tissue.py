@@ -1,16 +1,18 @@
 """Which tiles are classified, in what colours, and what becomes of the other tissue."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import synthetic
 from PIL import Image, ImageDraw, ImageFilter
+from support import run
 from synthetic import GLASS, MPP, TILE, at_mpp, section, tissue
 
 from pachi._plumbing.pixels import sample_picture
 from pachi.errors import NotJudged, SlideError
-from pachi.reports.exclusions import excluded_areas, without_tiles
+from pachi.reports.exclusions import excluded_areas, unseen_mm2, why_not_cleared, without_tiles
 from pachi.slides.pyramid import write_pyramid
 from pachi.slides.quality import Tile, judge
 from pachi.slides.tissue import INK, TISSUE
@@ -42,6 +44,10 @@ def classified(survey):
 def restained(pixels, change):
     density = change(-np.log(pixels.clip(1) / GLASS))
     return (GLASS * np.exp(-density)).round().clip(0, 255).astype("u1")
+
+
+def blurred(pixels, radius=4):
+    return np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(radius)))
 
 
 def pieces(boxes, columns=10, rows=6):
@@ -148,8 +154,103 @@ def test_packed_cells_of_the_colour_of_ink_are_tissue(surveyed, colours):
 
 
 def test_blurred_dark_tissue_is_blur_and_not_ink(surveyed):
-    pixels = Image.fromarray(section("XXX", "XXX")).filter(ImageFilter.GaussianBlur(8))
-    assert (surveyed(np.asarray(pixels))[1].tiles[1:3, 1:4] == Tile.BLUR).all()
+    assert (surveyed(blurred(section("XXX", "XXX"), 8))[1].tiles[1:3, 1:4] == Tile.BLUR).all()
+
+
+@pytest.mark.parametrize("quality", [30, 50, 70, 90])
+def test_compression_neither_hides_blur_nor_passes_for_it(tmp_path, quality):
+    sharp, jpeg = at_mpp(sample_picture(), MPP, 0.5), {"compressionargs": {"level": quality}}
+    sharp = np.pad(sharp, ((0, 2 * TILE), (0, 2 * TILE), (0, 0)), "symmetric")[
+        : 3 * TILE, : 3 * TILE
+    ]
+    for pixels, verdict in ((sharp, Tile.USED), (blurred(sharp, 3.3), Tile.BLUR)):
+        pixels = np.pad(pixels, ((TILE, TILE), (TILE, TILE), (0, 0)), constant_values=GLASS)
+        _, survey = synthetic.surveyed(write_pyramid(tmp_path / "a.svs", pixels, MPP, **jpeg))
+        assert (survey.tiles[1:4, 1:4] == verdict).all()
+
+
+STROMA = section(*["nnnnnnn"] * 5)
+BAND = np.s_[3 * TILE : 4 * TILE, TILE:-TILE]
+
+
+def pleated(density, where):
+    return density + where[..., None] * sum(np.roll(density, n, axis=0) for n in (-TILE, TILE))
+
+
+@pytest.mark.parametrize("slope", [0, 0.3])
+def test_a_fold_is_excluded_and_counts_as_unseen(surveyed, slope):
+    y, x = np.indices(STROMA.shape[:2]) / TILE
+    fold = abs(y - 3.5 - slope * (x - 4.5)) < 0.5
+    _, survey = surveyed(restained(STROMA, lambda density: pleated(density, fold)))
+    share = fold.reshape(7, TILE, 9, TILE).mean(axis=(1, 3))[1:-1, 1:-1]
+    assert (survey.tiles[1:-1, 1:-1][share > 0.35] == Tile.FOLD).all()
+    assert (survey.tiles[1:-1, 1:-1][share < 0.15] == Tile.USED).all()
+    unseen = unseen_mm2(excluded_areas(Store(**vars(survey)))) / survey.grid.tile_mm2
+    assert unseen == pytest.approx((survey.tiles == Tile.FOLD).sum(), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"kind": "invasive", "stroma": (190, 95, 160), "nucleus": (70, 25, 110)},
+        {"kind": (3300, 3), "nucleus": (45, 25, 70)},
+        {"kind": (3300, 3), "nucleus": (185, 50, 70)},
+        {"kind": (500, 4), "stroma": (215, 110, 170), "nucleus": (150, 25, 90)},
+    ],
+    ids=["tumour", "lymphocytes", "blood", "cells of the stroma's own hue"],
+)
+def test_a_dark_band_of_cells_is_not_a_fold(surveyed, cells):
+    pixels = STROMA.copy()
+    pixels[BAND] = tissue(size=(7 * TILE, TILE), **cells)
+    assert classified(surveyed(pixels)[1]) == pytest.approx(35, rel=0.02)
+
+
+def faded(pixels):
+    return restained(pixels, lambda density: 0.04 * density)
+
+
+LARGE, SMALL = section(*["nnnnn"] * 5), section(*["XX"] * 5)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "gap", "cause", "words"),
+    [
+        (faded, 1, Tile.PALE, "too pale"),
+        (faded, 0, Tile.PALE, "too pale"),
+        (blurred, 1, Tile.BLUR, "a piece"),
+    ],
+    ids=["a faded piece", "the faded end of a piece", "a blurred piece"],
+)
+def test_a_lesser_part_that_is_wholly_unseen_is_measured_and_named(
+    surveyed, spoil, gap, cause, words
+):
+    beside = spoil(SMALL)[:, (1 - gap) * TILE :]
+    _, survey = surveyed(np.hstack([LARGE[:, : (6 + gap) * TILE], beside]))
+    excluded = excluded_areas(store := Store(**vars(survey)))
+    assert excluded[cause] == pytest.approx(10 * survey.grid.tile_mm2, rel=0.2)
+    reason = why_not_cleared(store, excluded)
+    assert words in reason
+    x, y = map(int, re.search(r"x (\d+), y (\d+)", reason).groups())
+    assert (x / TILE, y / TILE) == pytest.approx((7 + 2 * gap, 3.5), abs=0.5)
+
+
+def test_scattered_losses_and_a_lost_crumb_cast_no_doubt(surveyed):
+    pixels = np.hstack([LARGE, blurred(section("X", "X", " ", " ", " "))])
+    for row, column in np.ndindex(3, 3):
+        spot = pixels[(2 * row + 1) * TILE :, (2 * column + 1) * TILE :][:TILE, :TILE]
+        spot[:] = blurred(spot)
+    excluded = excluded_areas(store := Store(**vars(surveyed(pixels)[1])))
+    assert unseen_mm2(excluded) > 0.8
+    assert why_not_cleared(store, excluded) == ""
+
+
+def test_a_slide_with_a_faded_section_is_not_cleared(job):
+    write_pyramid(job["slides"] / "whole.svs", LARGE, MPP)
+    write_pyramid(job["slides"] / "faded.svs", np.hstack([LARGE, faded(SMALL)]), MPP)
+    rows = run(**job)
+    assert rows["whole"]["category"] == "normal"
+    assert rows["faded"]["status"] == "no_call"
+    assert "too pale" in rows["faded"]["reason"]
 
 
 @pytest.mark.parametrize(

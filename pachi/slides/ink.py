@@ -13,7 +13,14 @@ from scipy import ndimage
 from pachi._plumbing.pixels import Array
 from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion
-from pachi.slides.overview import MASK_PX, by_tile, in_squares, in_strips, sample_pixels
+from pachi.slides.overview import (
+    MASK_PX,
+    by_tile,
+    in_squares,
+    in_strips,
+    sample_pixels,
+    without_specks,
+)
 from pachi.slides.quality import is_sharp
 from pachi.slides.stain import chroma, optical_density
 from pachi.slides.tissue import MIN_CHROMA
@@ -118,17 +125,8 @@ def settle_ink(
                 brightest[cell][ink[cell]] = 0
 
     in_parallel(look, np.flatnonzero(doubtful.any(axis=1)).tolist(), threads)
-    return _without_specks(ink | _veiled(brightest, glass, 1))
-
-
-def _without_specks(ink: Array) -> Array:
-    """A pen leaves more than a clump of nuclei, a fold or a clot that is as dark."""
-    if not ink.any():
-        return ink
-    marks = ndimage.label(ink, np.ones((3, 3)))[0][ink]
-    strokes = np.zeros_like(ink)
-    strokes[ink] = np.bincount(marks)[marks] >= MIN_MARK_PIXELS
-    return strokes
+    # A pen leaves more than a clump of nuclei, a fold or a clot that is as dark.
+    return without_specks(ink | _veiled(brightest, glass, 1), MIN_MARK_PIXELS)
 
 
 def painted_out(rgb: Array, ink: Array, glass: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy import ndimage
 
 from pachi._plumbing.pixels import Array
 
@@ -12,9 +13,9 @@ _STRIP_ROWS, _STRIP_OVERLAP = 256, 16
 
 
 def sample_pixels(overview: Array) -> Array:
-    """N x 3 pixels from all over the overview."""
+    """N x channels pixels from all over the overview."""
     step = max(1, round((overview[..., 0].size / _SAMPLE_PIXELS) ** 0.5))
-    return overview[::step, ::step].reshape(-1, 3).astype(np.int16)
+    return overview[::step, ::step].reshape(-1, overview.shape[2]).astype(np.int16)
 
 
 def in_strips(find: Callable[[Array], Array], overview: Array) -> Array:
@@ -34,6 +35,25 @@ def in_squares(reduce: np.ufunc, pixels: Array, side: int) -> Array:
     return np.asarray(reduce.reduce(strips.reshape(rows, columns, side, -1), axis=2))
 
 
+def smoothed(mask: Array) -> Array:
+    """Without lone pixels and pinholes."""
+    return np.asarray(ndimage.uniform_filter(mask * np.uint8(255), 3) > 100)
+
+
+def without_specks(mask: Array, least_pixels: int) -> Array:
+    if not mask.any():
+        return mask
+    pieces = ndimage.label(mask, np.ones((3, 3)))[0][mask]
+    large = np.zeros_like(mask)
+    large[mask] = np.bincount(pieces)[pieces] >= least_pixels
+    return large
+
+
 def by_tile(mask: Array) -> Array:
     """A view of a mask as rows x columns x MASK_PX x MASK_PX."""
     return mask.reshape(len(mask) // MASK_PX, MASK_PX, -1, MASK_PX).swapaxes(1, 2)
+
+
+def tile_shares(mask: Array) -> Array:
+    """The share of each tile that a mask covers."""
+    return np.asarray(in_squares(np.add, mask[..., None], MASK_PX)[..., 0] / MASK_PX**2, np.float32)

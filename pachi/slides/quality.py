@@ -11,6 +11,8 @@ from pachi.slides.tissue import LEAST_TISSUE_SHARE, MIN_TISSUE_SHARE
 
 MIN_DENSITY = 0.11  # Of green, in the darkest parts of a tile: 25 grey levels.
 MIN_SHARPNESS = 0.08  # Sharp tissue has 0.13 to 0.5. A blur of about 2 µm brings it here.
+MIN_GROWTH = 0.13  # Sharp tissue has 0.17 to 0.5. A blur of 3 µm or more in JPEG has about 0.07.
+_REACH = 8  # The widest step, in pixels, over which detail is measured.
 
 
 class Tile(IntEnum):
@@ -26,9 +28,14 @@ class Tile(IntEnum):
     OUTSIDE_ROI = 7
     SLIVER = 8  # Too little of the tile is tissue.
     PALE = 9
+    FOLD = 10
 
 
 EXCLUDED = [tile for tile in Tile if tile > Tile.USED]
+
+
+def _shifted(lines: Array, step: int) -> Array:
+    return lines[:, _REACH + step : lines.shape[1] - _REACH + step]
 
 
 def is_sharp(rgb: Array, glass: Array) -> bool:
@@ -37,20 +44,23 @@ def is_sharp(rgb: Array, glass: Array) -> bool:
     # Glass has no detail to lose, and would dilute that of a tile at the tissue's edge.
     depth = int(glass[1] - lines.min())
     dark = lines < int(glass[1] - 2 - 0.1 * depth)
-    counted, inner = dark[:, 4:-4], dark[:, 4:-4] & dark[:, :-8] & dark[:, 8:]
+    counted = _shifted(dark, 0)
+    inner = counted & _shifted(dark, -_REACH) & _shifted(dark, _REACH)
     if 4 * np.count_nonzero(inner) > np.count_nonzero(counted):
         counted = inner  # The border of the scan, or of painted-out ink, is sharp on any slide.
-    count, middle = np.count_nonzero(counted), 2 * lines[:, 4:-4]
-    fine, coarse = (
-        np.abs(sides - middle) * counted
-        for sides in (lines[:, 3:-5] + lines[:, 5:-3], lines[:, :-8] + lines[:, 8:])
-    )
-    if 6 * np.count_nonzero(coarse > max(4, depth // 25)) <= count:
+    count, middle = np.count_nonzero(counted), 2 * _shifted(lines, 0)
+    bends = [
+        np.abs(_shifted(lines, -step) + _shifted(lines, step) - middle) * counted
+        for step in (1, 2, 4, _REACH)
+    ]
+    if 6 * np.count_nonzero(bends[2] > max(4, depth // 25)) <= count:
         return False  # Featureless, as ink on glass is.
-    detail, contrast = (int(each.sum(dtype=np.int32)) / count for each in (fine, coarse))
+    finest, fine, contrast, broad = (int(each.sum(dtype=np.int32)) / count for each in bends)
     # In grey levels. Compression adds less to what is pale or plain.
     noise = max(0.4, min(1, depth / 170, contrast / 15))
-    return bool(detail - noise > MIN_SHARPNESS * contrast)
+    # In a deep blur, JPEG's blocks are all the finest detail there is, and can pass for focus.
+    # They are hardly larger over two pixels than over one, and real detail is.
+    return bool(finest - noise > MIN_SHARPNESS * contrast and fine - finest > MIN_GROWTH * broad)
 
 
 def _has_edge(rgb: Array) -> bool:

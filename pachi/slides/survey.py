@@ -12,6 +12,7 @@ from pachi._plumbing.pixels import Array, Box, resample
 from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.threads import in_parallel
 from pachi.errors import DamagedRegion, SlideError
+from pachi.slides.folds import MIN_FOLD_SHARE, find_folds
 from pachi.slides.glass import USUAL_GLASS, Lighting, balanced, find_lighting
 from pachi.slides.grid import Grid, choose_mpp, make_grid
 from pachi.slides.ink import painted_out, settle_ink
@@ -119,11 +120,11 @@ def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
     return overview, unreadable
 
 
-def _choose_tiles(mask: Array, unreadable: Array, within: Array) -> tuple[Array, Array]:
+def _choose_tiles(
+    mask: Array, folds: Array, unreadable: Array, within: Array
+) -> tuple[Array, Array]:
     """Each tile's status and coverage. No tile with any tissue counts as glass."""
-    tissue, ink = (
-        by_tile(mask == kind).mean(axis=(2, 3), dtype=np.float32) for kind in (TISSUE, INK)
-    )
+    tissue, ink, folded = tile_shares(mask == TISSUE), tile_shares(mask == INK), tile_shares(folds)
     # What looks like a little tissue beside a stroke is mostly the stroke's faint rim.
     inked = within & (ink > tissue) & (tissue < MIN_TISSUE_SHARE)
     rules = [
@@ -131,6 +132,7 @@ def _choose_tiles(mask: Array, unreadable: Array, within: Array) -> tuple[Array,
         (inked, Tile.INK),
         (tissue == 0, Tile.GLASS),
         (~within, Tile.OUTSIDE_ROI),
+        (folded > MIN_FOLD_SHARE * tissue, Tile.FOLD),
         (enough_tissue(tissue * (within & ~inked)), Tile.USED),
     ]
     tiles = np.select([r[0] for r in rules], [r[1] for r in rules], Tile.SLIVER).astype(np.uint8)
@@ -182,7 +184,8 @@ def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
     ink = settle_ink(coarse, stained, reader.light, reader.read, threads)
     reader.ink = ink if ink.any() else None
     mask = np.where(ink, np.uint8(INK), stained * np.uint8(TISSUE))
-    tiles, coverage = _choose_tiles(mask, unreadable, within)
+    folds = find_folds(coarse, mask == TISSUE, reader.light, reader.read)
+    tiles, coverage = _choose_tiles(mask, folds, unreadable, within)
     if reader.mpp_source == "file":
         check_scale(reader.source, grid, mask == TISSUE)
     return Survey(grid, overview, mask, tiles, coverage, lighting.white if lighting else None)
