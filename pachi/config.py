@@ -1,7 +1,8 @@
 """The settings, checked against the workflow's schema, which also holds their defaults."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import asdict, dataclass, fields
 from difflib import get_close_matches
@@ -126,6 +127,14 @@ def _names_a_folder(encoder: str) -> bool:
     return encoder.startswith(("/", ".", "~")) or (os.path.isdir(encoder) and not is_listed)
 
 
+def _addresses(name: str, value: Any) -> Iterator[str]:
+    """URLs where a path belongs. As a path, s3://bucket would be a local folder named `s3:`."""
+    for text in [source["path"] for source in value] if name == "sources" else [value]:
+        for path in text if isinstance(text, list) else [text]:
+            if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path or ""):
+                yield path
+
+
 def load_settings(config: Mapping[str, Any]) -> Settings:
     """Raises InputError, listing everything that is wrong."""
     with without_module("rfc3987_syntax"):  # It checks addresses, and takes 1.4 s to import.
@@ -150,6 +159,13 @@ def load_settings(config: Mapping[str, Any]) -> Settings:
             problems.append(f"{name} is not a number.")
         elif error := next(Draft202012Validator(rule).iter_errors(value), None):
             problems.append(f"{name}: {error.message}.")
+        elif (is_path or name in ("encoder", "sources")) and (
+            url := next(_addresses(name, value), "")
+        ):
+            problems.append(
+                f"{name}={url} is a URL, and pachi reads and writes only files. Name a path on "
+                "this machine, or mount the store as a folder."
+            )
         elif name == "encoder" and value and _names_a_folder(value):
             values[name] = os.path.abspath(os.path.expanduser(value))
             if not os.path.isdir(values[name]):

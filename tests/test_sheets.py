@@ -16,6 +16,7 @@ from pachi.config import Settings, load_settings, schema
 from pachi.datasets import sheets as tables
 from pachi.datasets.discovery import find_slides, slide_id
 from pachi.errors import InputError
+from pachi.slides.readers.formats import open_slide
 
 NAMES = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).filter(
     lambda s: s == s.strip()
@@ -163,6 +164,30 @@ def test_a_folder_yields_each_slide_once_and_no_side_file(tmp_path):
     slides = {slide.name: slide for slide in find_slides(tmp_path)}
     assert list(slides) == ["a", "b", "m", "one0", "plain", "two0", "z"]
     assert slides["one0"].parts == [str(tmp_path / "mixed/one1.dcm")]
+
+
+@pytest.mark.parametrize("name", ["IM00000{}", "1.2.840.7.{}", "level{}.dicom"])
+def test_a_dicom_series_is_one_slide_whatever_its_files_are_called(tmp_path, name):
+    folder = synthetic.write_dicom(tmp_path / "S1", synthetic.tissue("normal"), 1)
+    files = [f.rename(folder / name.format(n)) for n, f in enumerate(sorted(folder.iterdir()))]
+    (folder / "DICOMDIR").write_bytes(bytes(128) + b"DICM")
+    (folder / "README").write_text("Scanned in May.")
+    (slide,) = find_slides(tmp_path)
+    assert (slide.name, [slide.path, *slide.parts]) == ("S1", list(map(str, files)))
+    assert find_slides(files[0])[0].parts == slide.parts
+    assert open_slide(files[0]).mpp == pytest.approx((1, 1))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *({name: "s3://bucket/out"} for name in ("results", "scratch", "slides", "encoder")),
+        {"sources": [{"kind": "patches", "path": ["here", "s3://bucket/out"]}]},
+    ],
+)
+def test_a_url_is_not_taken_for_a_folder(config):
+    with pytest.raises(InputError, match=f"{next(iter(config))}=s3://bucket/out is a URL"):
+        load_settings(config)
 
 
 def test_whatever_looks_like_a_slide_is_found_or_logged(tmp_path, caplog):

@@ -7,7 +7,7 @@ _USUAL_NAMES = {
     "patient": r"(patient|case|subject)(id|no|nr|number|code)?",
     "label": r"(final|true|reference)?(diagnosis|dx)|groundtruth|truelabel",
 }
-_NO_COLUMN = "none"
+NO_COLUMN = "none"
 
 
 def column_key(name: str) -> str:
@@ -24,7 +24,7 @@ def stand_in_columns(
         found = [name for name in header if name and column_key(name) == column_key(column)]
         if role.casefold() not in _USUAL_NAMES or not column:
             problems.append(f"columns={pair} is not patient:COLUMN or label:COLUMN.")
-        elif len(found) != 1 and column.casefold() != _NO_COLUMN:
+        elif len(found) != 1 and column.casefold() != NO_COLUMN:
             problems.append(f"columns={pair} names {len(found)} of its columns, and not one.")
         else:
             chosen[role.casefold()] = found[0] if found else ""

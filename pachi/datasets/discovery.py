@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +31,7 @@ MAX_ID_LENGTH = 200
 _SAFE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _SIDE_PICTURE = re.compile(r"(^|[\W_])(label|macro|thumb|thumbnail|preview)$", re.IGNORECASE)
 _SERIES_TAG = 0x0020000E
+_NUMBERED = re.compile(r"\.\d+")  # DICOM files are often named by an identifier, 1.2.840.7.
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,24 @@ def printable(file_name: str) -> str:
 
 
 def _name_of(path: Path) -> str:
+    if _NUMBERED.fullmatch(path.suffix):
+        return printable(path.name)
     return printable(re.sub(r"(?<=.)\.ome$", "", path.stem, flags=re.IGNORECASE))
 
 
 def _is_zarr(folder: Path) -> bool:
     return folder.suffix.lower() == ".zarr"
+
+
+def _is_dicom(path: Path) -> bool:
+    """The standard gives its files no suffix, so those are known by their first bytes."""
+    if path.suffix.lower() in (".dcm", ".dicom"):
+        return True
+    is_bare = not path.suffix or _NUMBERED.fullmatch(path.suffix)
+    if is_bare and path.name.upper() != "DICOMDIR" and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    return False
 
 
 def _series_of(path: Path) -> str | None:
@@ -84,7 +99,7 @@ def _series_of(path: Path) -> str | None:
 def _dicom_series(folder: Path, names: list[str]) -> list[list[Path]]:
     series: dict[str | None, list[Path]] = defaultdict(list)
     for name in names:
-        if name.lower().endswith(".dcm") and not name.startswith("."):
+        if not name.startswith(".") and _is_dicom(folder / name):
             series[_series_of(folder / name)].append(folder / name)
     damaged = series.pop(None, [])
     if damaged and len(series) <= 1:
@@ -100,7 +115,7 @@ def _slide_at(path: Path) -> Slide:
         parts = [path.with_suffix("")]
     elif path.suffix.lower() in (".vms", ".vmu"):
         parts = sorted(p for p in path.parent.iterdir() if p.name.startswith(path.stem))
-    elif path.suffix.lower() == ".dcm":
+    elif _is_dicom(path):
         series = _dicom_series(path.parent, sorted(os.listdir(path.parent)))
         parts = next((files for files in series if path in files), [])
     return Slide(_name_of(path), str(path), [str(part) for part in parts if part != path])

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
+from pachi.datasets.spelling import plain
 from pachi.errors import refuse
 
 
 def class_key(label: str) -> str:
-    """What `In situ`, `InSitu` and `in_situ` have in common."""
-    return re.sub(r"[\s_-]+", "", label).casefold()
+    """What `In situ`, `InSitu` and `in_situ` have in common. The number -1 keeps its sign."""
+    return re.sub(r"(?!^-\d)[\s_-]+", "", plain(label))
 
 
 def match_class(label: str, classes: Collection[str]) -> str | None:

@@ -11,6 +11,7 @@ from pachi.datasets.breakhis import breakhis_patch
 from pachi.datasets.labels import class_key, match_class
 from pachi.datasets.patch import IMAGE_SUFFIXES, Patch, list_images
 from pachi.datasets.sheets import SHEET_SUFFIXES, read_sheet
+from pachi.datasets.spelling import whole_number
 from pachi.errors import InputError, refuse
 
 _BACH_FOLDER = re.compile(r"photos|.*(bach|iciar).*", re.IGNORECASE)
@@ -34,7 +35,8 @@ def _sheet_patches(sheet: Path, mpp: float | None, columns: Sequence[str]) -> li
         if path:
             known = _patch(path, "", mpp)
             known = replace(known, mpp=own_mpp, field_um=None) if own_mpp else known
-            label, patient = row["label"] or known.label, row["patient"] or known.patient
+            label = whole_number(row["label"]) or known.label
+            patient = row["patient"] or known.patient
             patches.append(
                 replace(known, label=label, patient=patient, **site_and_subtype(row.other_cells))
             )

@@ -3,14 +3,17 @@
 import fcntl
 import logging
 import os
+import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
+from itertools import islice
 from pathlib import Path
 
 from pachi._plumbing.csv_files import as_typed, csv_text
 from pachi.datasets.discovery import Slide, find_slides
-from pachi.datasets.sheets import read_sheet
+from pachi.datasets.sheets import HEADER_WITHIN_ROWS, Row, read_sheet
+from pachi.datasets.spelling import plain
 from pachi.errors import InputError, refuse
 
 log = logging.getLogger(__name__)
@@ -45,23 +48,39 @@ _HEADER = csv_text([COLUMNS]).encode()
 
 
 def holds_reviews(path: Path) -> bool:
-    """By its header, with any separator."""
+    """By its header, with any separator, and below any title."""
     with suppress(OSError), path.open("rb") as file:
-        header = file.readline(1000).lower()
-        return all(name.encode() in header for name in COLUMNS)
+        lines = islice(file.read(2**16).lower().splitlines(), HEADER_WITHIN_ROWS)
+        names = {name.encode() for name in COLUMNS}
+        return any(names <= set(re.findall(rb"\w+", line)) for line in lines)
     return False
+
+
+def _review(row: Row, problems: list[str]) -> Review:
+    typed = {name.casefold(): as_typed(text) for name, text in row.cells.items()}
+    cells = {name: typed.get(name, "") for name in COLUMNS}
+    cells["focus"], cells["mpp"] = plain(cells["focus"]), str(row.mpp(problems) or "")
+    problems += [row.problem(f"{name} is empty.") for name in ("slide", "label") if not cells[name]]
+    if not re.fullmatch(r"\d*|added", cells["focus"]):
+        problems.append(row.problem(f"focus {typed['focus']!r} is not a number, added or empty."))
+    return Review(**cells)
 
 
 def read_reviews(path: Path) -> list[Review]:
     """In the order given. None if the file is absent, or is some other table."""
     if not holds_reviews(path):
         if path.is_file() and path.stat().st_size:
-            log.warning("%s lacks the columns that `pachi view` writes, so it is not read.", path)
+            log.warning(
+                "%s lacks the columns that `pachi view` writes, so it is not read. If it holds "
+                'reviews, save it as "CSV UTF-8" with the columns %s.',
+                path,
+                ", ".join(COLUMNS),
+            )
         return []
     problems: list[str] = []
-    rows = read_sheet(path, problems)
-    refuse(path, problems)
-    return [Review(*(as_typed(row[name]) for name in COLUMNS)) for row in rows]
+    reviews = [_review(row, problems) for row in read_sheet(path, problems)]
+    refuse(path, problems, "Mend or delete those rows.")
+    return reviews
 
 
 def add_review(path: Path, review: Review) -> None:
@@ -72,7 +91,7 @@ def add_review(path: Path, review: Review) -> None:
         size, before = file.seek(0, os.SEEK_END), _HEADER
         if size:
             start = os.pread(file.fileno(), len(_HEADER) + 3, 0).removeprefix(b"\xef\xbb\xbf")
-            if not start.startswith(_HEADER.strip()):
+            if not start.lower().startswith(_HEADER.strip()):
                 raise InputError(
                     f"{path.name} has other columns or separators than pachi writes, so nothing "
                     "was added to it. Save it with commas and its first columns, or rename it."
@@ -105,7 +124,7 @@ def reviewed_slides(path: Path) -> list[Slide]:
         if not os.path.exists(last.path):
             raise InputError(f"{path} reviews {name}, which is no longer at {last.path}.")
         (found,) = find_slides(Path(last.path))
-        mpp = float(last.mpp.replace(",", ".")) if last.mpp else None
+        mpp = float(last.mpp) if last.mpp else None
         slides.append(
             ReviewedSlide(name, found.path, found.parts, last.patient, mpp=mpp, outlines=outlines)
         )

@@ -2,10 +2,11 @@
 
 import csv
 import io
+import logging
 import re
 import unicodedata
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,10 @@ from typing import Any
 from pachi._plumbing.csv_files import NUMBER
 from pachi._plumbing.sizes import PLAUSIBLE_MPP
 from pachi.datasets.columns import stand_in_columns
+from pachi.datasets.spelling import group_key, whole_number
 from pachi.errors import InputError
+
+log = logging.getLogger(__name__)
 
 SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 KNOWN_COLUMNS = ("path", "slide", "patient", "label", "mpp", "roi")
@@ -166,6 +170,24 @@ def _text_rows(path: Path) -> list[list[str]]:
     return table
 
 
+def _join_patients(sheet: Path, rows: Sequence[Row]) -> None:
+    """7.0 is surely the sheet's 7. Only the user knows whether 007 is."""
+    typed = {row["patient"] for row in rows}
+    spellings: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in (row for row in rows if row["patient"]):
+        if (whole := whole_number(row["patient"])) in typed:
+            row.cells["patient"] = whole
+        spellings[group_key(row["patient"])][row["patient"]] = None
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        log.warning(
+            "In %s, the patients %s may be one person%s. Training keeps them in one fold, but "
+            "patients.csv gives each a row. Spell each patient in one way.",
+            sheet,
+            alike[0],
+            f", as may {len(alike) - 1:,} more such pairs" if alike[1:] else "",
+        )
+
+
 def read_sheet(path: Path, problems: list[str], named: Sequence[str] = ()) -> list[Row]:
     """The rows of a CSV, TSV or xlsx file with a ``path`` column. Faults join ``problems``.
 
@@ -210,4 +232,5 @@ def read_sheet(path: Path, problems: list[str], named: Sequence[str] = ()) -> li
             problems.append(row.problem("it has more cells than the header. Quote any separator."))
         elif any(cells) and cells != [cell.strip() for cell in table[start]]:
             rows.append(row)
+    _join_patients(path, rows)
     return rows

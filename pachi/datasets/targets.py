@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pachi.datasets.columns import column_key
 from pachi.datasets.discovery import Slide
 from pachi.datasets.labels import IGNORE, read_renames
+from pachi.datasets.spelling import group_key, plain, whole_number
 from pachi.errors import InputError, refuse
 
 SITE = "site"
@@ -18,7 +19,7 @@ _NO_ANSWER = f"labels='OLD:NEW,OTHER:{IGNORE}'"
 
 def target_key(label: str) -> str:
     """Without letter case and the gaps between words. A minus stays: it may mean negative."""
-    return re.sub(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])", "", label).casefold()
+    return re.sub(r"[\s_]+|(?<=[^\W\d])-(?=[^\W\d])", "", plain(label))
 
 
 def column_of(slide: Slide, column: str) -> str | None:
@@ -55,11 +56,11 @@ def training_labels(slides: Sequence[Slide], target: str, pairs: Sequence[str]) 
     meanings, keys = _meanings(typed, pairs), set(map(target_key, typed))
     spellings: dict[str, str] = {}
     for name, _ in Counter(meanings[cell] for cell in typed).most_common():
-        spellings.setdefault(target_key(name), name)
+        spellings.setdefault(target_key(name), whole_number(name))
     labels = [spellings[target_key(meanings[cell])] for cell in typed]
     patients = defaultdict(set)
     for slide, label in zip(slides, labels, strict=True):
-        patients[label].add(slide.patient or ("", slide.id))
+        patients[label].add(group_key(slide.patient) or ("", slide.id))
     patients.pop("", None)
     problems = [
         f"no slide is labelled {old}, which labels= renames."

@@ -9,6 +9,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from pachi._plumbing.pixels import Array
 from pachi.datasets.patch import Patch
+from pachi.datasets.spelling import group_key
 from pachi.errors import InputError
 
 BLOCKS_PER_CLASS = 5
@@ -33,9 +34,9 @@ def group_images(
     for index, patch in sorted(enumerate(patches), key=lambda item: item[1].path):
         if not patch.patient:
             unknown[patch.source, patch.label].append(index)
-    ties = [(f"patient {patch.patient}", n) for n, patch in enumerate(patches) if patch.patient]
+    ties = [(f"patient {group_key(p.patient)}", n) for n, p in enumerate(patches) if p.patient]
     ties += [(f"content {content}", n) for n, content in enumerate(contents)]
-    ties += [(f"site {site}", n) for n, site in enumerate(sites) if site]
+    ties += [(f"site {group_key(site)}", n) for n, site in enumerate(sites) if site]
     for label, members in unknown.items():
         ties += [
             (f"block {label} {rank * BLOCKS_PER_CLASS // len(members)}", index)

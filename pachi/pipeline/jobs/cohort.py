@@ -9,6 +9,7 @@ from pachi._plumbing.files import remove
 from pachi.datasets.demo import DEMO_NOTE
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import content_id
+from pachi.datasets.spelling import group_key
 from pachi.errors import JobError
 from pachi.pipeline.freshness import RunConfig
 from pachi.pipeline.plan import Plan
@@ -27,7 +28,8 @@ def _trained_on(run: RunConfig, slide: Slide) -> str:
     content = content_id(slide) if records else ""
     if any(record.has(content=content) for record in records):
         return "slide"
-    return "patient" if any(record.has(patient=slide.patient) for record in records) else ""
+    names = slide.patient, group_key(slide.patient)
+    return "patient" if any(record.has(patient=n) for record in records for n in names) else ""
 
 
 def _write_tables(plan: Plan, receipts: list[dict[str, Any]]) -> None:

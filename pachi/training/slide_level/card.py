@@ -2,7 +2,7 @@
 
 import re
 
-from pachi.models.description import CATEGORY, Description
+from pachi.models.description import CATEGORY, Description, Task
 from pachi.models.encoders import encoder_of, shown_name
 from pachi.training.card import chance_note, interval
 
@@ -12,17 +12,34 @@ def _plain(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
 
 
+def unnamed(task: Task) -> int:
+    """How many of its training slides name no patient."""
+    return int(sum(task.training["slides"].values()) - task.training["slides_with_patient"])
+
+
+def _held_out_whole(task: Task) -> str:
+    if task.training["fold_by"] == "site":
+        return "sites"
+    return "slides" if unnamed(task) else "patients"
+
+
 def headline(model: Description) -> str:
     """The figures that a trainer must see."""
-    held_out = model.tasks[CATEGORY].held_out
+    held_out = (task := model.tasks[CATEGORY]).held_out
     auc, (_, low, high) = held_out["folds"]["auc"], held_out["auc_over_baseline"]
     verdict = (
         "better" if (low or 0) > 0 else "worse" if (high or 0) < 0 else "not clearly different"
     )
-    return (
-        f"On held-out patients, the AUC is {interval(auc)}.{chance_note(auc)} Mean pooling reaches "
-        f"{interval(held_out['baseline']['auc'])}, so attention is {verdict}."
+    text = (
+        f"On held-out {_held_out_whole(task)}, the AUC is {interval(auc)}.{chance_note(auc)} Mean "
+        f"pooling reaches {interval(held_out['baseline']['auc'])}, so attention is {verdict}."
     )
+    if unnamed(task):
+        text += (
+            f" {unnamed(task):,} of the slides name no patient, so one patient may be in two folds "
+            "and flatter these figures. Name the column with columns=patient:COLUMN."
+        )
+    return text
 
 
 def _calls(model: Description) -> str:
@@ -82,9 +99,9 @@ def model_card(model: Description) -> str:
         ),
         "",
         f"Attention's AUC less that of the mean is {interval(task.held_out['auc_over_baseline'])}. "
-        f"Each of {task.members} folds held out whole {trained['fold_by']}s, and the model is the "
-        "mean of the folds' networks. Intervals are 95%, from resampling patients. Probabilities "
-        "take every class to be equally common.",
+        f"Each of {task.members} folds held out whole {_held_out_whole(task)}, and the model is "
+        "the mean of the folds' networks. Intervals are 95%, from resampling patients, or slides "
+        "that name none. Probabilities take every class to be equally common.",
         "",
         "![Held-out slides](performance.png)",
         "",

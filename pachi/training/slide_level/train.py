@@ -19,6 +19,7 @@ from pachi._plumbing.processes import usable_cores
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import content_id
 from pachi.datasets.patch import Patch
+from pachi.datasets.spelling import group_key
 from pachi.datasets.targets import SITE, column_of
 from pachi.errors import InputError, refuse
 from pachi.evaluation.folds import assign_folds, group_images
@@ -38,7 +39,7 @@ from pachi.store.embeddings import Embeddings
 from pachi.training.card import rebuild_command
 from pachi.training.draft import new_model, write_description
 from pachi.training.options import TrainingOptions
-from pachi.training.slide_level.card import headline, model_card
+from pachi.training.slide_level.card import headline, model_card, unnamed
 from pachi.training.slide_level.fit import balanced_weights, cross_validate
 from pachi.training.task import figures, fit_temperature, rounded
 
@@ -57,9 +58,20 @@ class Labelled:
 
 def _groups(slides: Sequence[Slide], contents: Sequence[str], by_site: bool) -> Array:
     """Slides of one patient go together, as do copies of one file, and perhaps a site's."""
-    cases = [Patch(Path(s.path), patient=s.patient.casefold() or f"\0{s.id}") for s in slides]
-    sites = [(column_of(slide, SITE) or "").casefold() for slide in slides] if by_site else ()
+    cases = [Patch(Path(s.path), patient=s.patient or f"\0{n}") for n, s in enumerate(slides)]
+    sites = [column_of(slide, SITE) or "" for slide in slides] if by_site else ()
     return group_images(cases, contents, sites)
+
+
+def _warn_of_copies(used: Sequence[Labelled], contents: Sequence[str]) -> None:
+    """Contents are only sampled, so this is no ground for stopping."""
+    first: dict[tuple[str, str | None], Labelled] = {}
+    for item, content in zip(used, contents, strict=True):
+        if (other := first.setdefault((content, item.slide.roi), item)).label != item.label:
+            log.warning(
+                "%s (%s) seems to be a copy of %s (%s). If it is, keep one row and train again.",
+                *(item.slide.name, item.label, other.slide.name, other.label),
+            )
 
 
 def _folds(groups: Array, labels: Array, classes: Sequence[str], options: TrainingOptions) -> Array:
@@ -137,6 +149,7 @@ def train_slide_model(
     log.info("Slides: %s.", ", ".join(f"{counts[name]:,} {name}" for name in classes))
     slides, labels = [item.slide for item in used], np.array([classes.index(i.label) for i in used])
     contents = list(map(content_id, slides))
+    _warn_of_copies(used, contents)
     patients = _groups(slides, contents, False)
     folds = _folds(_groups(slides, contents, options.fold_by == SITE), labels, classes, options)
 
@@ -158,6 +171,7 @@ def train_slide_model(
     }
     task = Task(classes, len(set(folds)), temperature, 1, training, held_out)
 
+    names = [name for slide in slides for name in (slide.patient, group_key(slide.patient))]
     folder = Path(options.results) / "models" / options.name
     with new_model(folder) as partial:
         if encoder.finetuned:  # A later release may ship another default model.
@@ -171,7 +185,7 @@ def train_slide_model(
             heads_sha256=sha256,
             tasks={CATEGORY: task},
             pooling=Pooling(options.target, options.labels, options.tumour_only, level),
-            trained_on=TrainedOn(sha256[:16], []).including(contents, (s.patient for s in slides)),
+            trained_on=TrainedOn(sha256[:16], []).including(contents, names),
         )
         write_description(model, partial)
         write_text(partial / "README.md", model_card(model))
@@ -179,7 +193,7 @@ def train_slide_model(
         _write_predictions(partial / "baseline.csv", used, folds, found.baseline, classes)
         reasons = [{"slide": name, "reason": reason} for name, reason in left_out.items()]
         write_csv(partial / "left_out.csv", reasons, ["slide", "reason"])
-        title = "Each slide, by a fold that never saw its patient"
+        title = f"Each slide, by a fold that never saw {'it' if unnamed(task) else 'its patient'}"
         draw_performance(partial / "performance.png", title, classes, labels, probabilities)
     log.info("%s", headline(model))
     log.info("Trained. Use it with model=%s, and read its README.md first.", folder)
