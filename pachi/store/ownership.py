@@ -19,16 +19,39 @@ _RELEASED_TABLES = {
     "patches.csv": b"path,label,predicted,",
 }
 _RELEASED_FOLDERS = {"validation": {"metrics.csv", "confusion.csv", "performance.png"}}
+_CLOCK_SLACK_SECONDS = 2
 
 
-def _signature(path: Path) -> str | list[str]:
-    """A file's hash, or the names in a folder. Times would not outlast a copy."""
+def _names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if name[0] != ".")
+
+
+def _signature(path: Path) -> Any:
+    """A file's hash, or those in a folder by name. Times would not outlast a copy.
+
+    Nobody types into a zarr store, and its chunks are many, so it has only its names.
+    """
+    if not path.is_dir():
+        return file_digest(path) if path.is_file() else None
+    names = _names(path)
+    return names if path.suffix == ".zarr" else {name: _signature(path / name) for name in names}
+
+
+def _changed(path: Path, made: Any, sealed: float) -> Path | None:
+    """The first file that is not as it was when it was ``sealed``. One that is gone is no loss."""
     try:
-        if path.is_dir():
-            return sorted(name for name in os.listdir(path) if name[0] != ".")
-        return file_digest(path)
+        if isinstance(made, dict):
+            inner = (_changed(path / name, made.get(name), sealed) for name in _names(path))
+            return next(filter(None, inner), None)
+        if not isinstance(made, list):
+            return None if made and file_digest(path) == made else path
+        if not set(_names(path)) <= set(made):
+            return path
+        # Earlier releases recorded only the names in any folder, so times are all there is.
+        files = () if path.suffix == ".zarr" else filter(Path.is_file, path.rglob("[!.]*"))
+        return next((f for f in files if f.stat().st_mtime > sealed + _CLOCK_SLACK_SECONDS), None)
     except OSError:
-        return "unreadable"
+        return path
 
 
 def _describes_itself(path: Path) -> bool:
@@ -69,11 +92,13 @@ class Product:
         state = self.layout.state
         if not ((state / "receipts").is_dir() or (state / "errands").is_dir()):
             return False
+        if not os.access(path, os.R_OK):
+            return False
         if path.is_dir():
-            names = set(_signature(path))
+            names = set(_names(path))
             is_benchmark = path.parent.name == "benchmarks" and "results.md" in names
             return is_benchmark or names <= _RELEASED_FOLDERS.get(path.name, set())
-        if path.name not in _RELEASED_TABLES or not os.access(path, os.R_OK):
+        if path.name not in _RELEASED_TABLES:
             return False
         with path.open("rb") as file:
             return file.read(100).lower().startswith(_RELEASED_TABLES[path.name])
@@ -82,11 +107,11 @@ class Product:
         files_made = record.get("files", {})
         if _describes_itself(path) or (made := files_made.get(self._relative(path), [])) is None:
             return None
-        now = _signature(path)
-        if now == made or (isinstance(now, list) and set(now) <= set(made)):
+        sealed = self._record_file.stat().st_mtime if made else 0
+        if not (changed := _changed(path, made, sealed)):
             return None
         if made:
-            return f"{path} has been changed or added to since pachi wrote it."
+            return f"{changed} has been changed or added to since pachi wrote it."
         if not record and self._made_before_records(path):
             return None
         return f"{path} was not made by pachi."
