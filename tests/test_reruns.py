@@ -11,6 +11,7 @@ from synthetic import write_slide
 from pachi.errors import InputError
 from pachi.models.engines import cpu as cpu_engine
 from pachi.pipeline import freshness
+from pachi.pipeline.dataset_job import DatasetJob
 from pachi.pipeline.jobs.tile import tile_batch
 from pachi.pipeline.planner import Planner
 from pachi.pipeline.status import describe
@@ -168,7 +169,9 @@ def test_links_into_a_lost_file_system_stop_the_run_and_cost_no_result(done, tmp
     assert snapshot(done["results"]) == before
 
 
-def test_one_broken_link_fails_that_slide_and_keeps_its_predictions(done, tmp_path):
+def test_one_broken_link_fails_that_slide_and_keeps_its_predictions_and_exports(done, tmp_path):
+    run(**done, exports="features")
+    exported = snapshot(done["results"] / "exports")
     slide = done["slides"] / "a.svs"
     slide.rename(tmp_path / "away.svs")
     slide.symlink_to(tmp_path / "unmounted/a.svs")
@@ -178,6 +181,16 @@ def test_one_broken_link_fails_that_slide_and_keeps_its_predictions(done, tmp_pa
     (tmp_path / "away.svs").rename(slide)
     assert due(**done) == {"a": "report"}
     assert run(**done)["a"]["category"] == "invasive"
+    assert snapshot(done["results"] / "exports") == exported
+
+
+def test_asking_for_the_exact_engine_redoes_what_another_made(done, datasets):
+    assert due(**done, engine="torch") == {"a": "classify", "b": "classify"}
+    assert run(**done, engine="torch")["a"]["engine"].startswith("pytorch cpu fp32")
+    assert due(**done, engine="torch") == due(**done) == {}
+    config = done | {"slides": None, "patches": datasets["bach"]}
+    keys = {DatasetJob("patches", settings_of(**config, engine=e)).key() for e in ("auto", "torch")}
+    assert len(keys) == 2
 
 
 @pytest.mark.parametrize("lacking", ["a chunk", "half a chunk"])

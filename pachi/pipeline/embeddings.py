@@ -30,14 +30,20 @@ def _slide_level_model(settings: Settings) -> Description | None:
     return model
 
 
+def marked_name(encoder: str, model: Description) -> str:
+    """The folder for embeddings whose weights or scale are no longer those of ``encoder``."""
+    return f"{encoder}-{model.features_key[:8]}"
+
+
 def _encoder(settings: Settings) -> tuple[str, dict[str, str], float, Path | None]:
     """Its name, backbones and scale, and the model whose folder holds its weights, if one does."""
     default, model = read_description(DEFAULT_MODEL), _slide_level_model(settings)
     assert default.mpp
     if model and model.finetuned:
         # The default model of the release that trained it.
-        mark = "" if model.backbones == default.backbones else f"-{model.features_key[:8]}"
-        return DEFAULT_ENCODER + mark, model.backbones, model.mpp or 0, settings.model_folder
+        same = model.backbones == default.backbones
+        name = DEFAULT_ENCODER if same else marked_name(DEFAULT_ENCODER, model)
+        return name, model.backbones, model.mpp or 0, settings.model_folder
     if not model and settings.encoder in (None, DEFAULT_ENCODER):
         return DEFAULT_ENCODER, default.backbones, settings.model_mpp or default.mpp, DEFAULT_MODEL
     encoder = encoder_of(next(iter(model.backbones)) if model else settings.encoder or "")
@@ -71,8 +77,8 @@ def pinned(run: RunConfig) -> dict[str, str]:
     return dict(read_json(_pin_file(run)).get(run.model.features_key, {}))
 
 
-def pin_weights(run: RunConfig, redo: bool) -> None:
-    """Fetch the weights. Raises InputError if they would not match the embeddings that exist."""
+def fetch_weights(run: RunConfig, redo: bool) -> dict[str, str]:
+    """Their checksums. Raises InputError if they would not match the embeddings that exist."""
     found = hash_weights(list(run.model.backbones), run.settings.compute().weights)
     if not redo and any(run.layout.embeddings.glob("*.h5")) and pinned(run) not in ({}, found):
         raise InputError(
@@ -80,6 +86,10 @@ def pin_weights(run: RunConfig, redo: bool) -> None:
             "Name the earlier ones with @revision or weights=, or redo them all with --forceall."
         )
     check_weights(run, found)
+    return found
+
+
+def pin_weights(run: RunConfig, found: dict[str, str]) -> None:
     write_json(_pin_file(run), read_json(_pin_file(run)) | {run.model.features_key: found})
 
 

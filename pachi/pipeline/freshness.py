@@ -1,5 +1,6 @@
 """What each slide's results depend on, and so whether those on disk are current."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -8,15 +9,19 @@ from typing import Any
 
 from pachi._plumbing.files import digest, file_digest, read_json
 from pachi.config import Settings
+from pachi.datasets.columns import NO_COLUMN
 from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import UNREACHABLE
 from pachi.datasets.reviews import Review, read_reviews, slide_reviews
+from pachi.datasets.spelling import group_key
 from pachi.datasets.targets import column_of, known_labels, target_key
 from pachi.errors import InputError, refuse
 from pachi.models.description import DEFAULT_MODEL, THRESHOLDS, Description, Rule, read_description
 from pachi.store.layout import Layout, is_whole, store_attributes
 from pachi.store.ownership import Product, slide_product
+
+log = logging.getLogger(__name__)
 
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
@@ -150,10 +155,18 @@ class RunConfig:
         mpp = self.settings.mpp
         return inputs.get("pixels") == job.pixels_key and inputs.get("mpp_setting", mpp) == mpp
 
+    def engine_will_do(self, record: Mapping[str, Any]) -> bool:
+        """`engine=torch` asks for exact results. Those serve any later run as well."""
+        if self.settings.engine != "torch" or not record.get("tiles"):
+            return True
+        engine = record.get("row", record).get("engine") or ""
+        return engine.startswith("pytorch cpu" if self.settings.device == "cpu" else "pytorch")
+
     def is_current(self, job: SlideJob, record: Mapping[str, Any]) -> bool:
-        """Whether a store's attributes, or a receipt, come from this slide and model."""
+        """Whether a store's attributes, or a receipt, come from this slide, model and engine."""
         inputs = record.get("inputs", {})
-        return self.same_pixels(job, inputs) and inputs.get("model") == self._model_keys[1]
+        same_model = inputs.get("model") == self._model_keys[1]
+        return self.same_pixels(job, inputs) and same_model and self.engine_will_do(record)
 
     def _has_all(self, job: SlideJob, record: Mapping[str, Any]) -> bool:
         if not record.get("tiles"):
@@ -219,8 +232,9 @@ class RunConfig:
 
     def _pooled_label(self, slide: Slide) -> str:
         assert self.pooling_model and self.pooling_model.pooling
-        roles = {pair.partition(":")[0].strip().casefold() for pair in self.settings.columns}
-        if "label" in roles and not self.subtype_model:
+        parts = (pair.casefold().partition(":") for pair in self.settings.columns)
+        named = {role.strip(): column.strip() for role, _, column in parts}.get("label")
+        if named == NO_COLUMN or (named and not self.subtype_model):
             return slide.label
         return column_of(slide, self.pooling_model.pooling.target) or ""
 
@@ -242,9 +256,19 @@ class RunConfig:
         """A label that names no class stops the run here, before any work."""
         self.truth(slides)
         self.pooled_truth(slides)
+        names = {slide.name for slide in slides}
+        alike = {group_key(name): name for name in names} if self.reviews else {}
+        for name in sorted(self.reviews.keys() - names):
+            if meant := alike.get(group_key(name)):  # A spreadsheet saves 007 as 7.
+                log.warning(
+                    "The review of %s is not used: no slide has that name. If it is of %s, spell "
+                    "it so in %s.",
+                    *(name, meant, self.layout.reviews),
+                )
 
     def cohort_key(self, jobs: Sequence[SlideJob], receipts: Sequence[Mapping[str, Any]]) -> str:
         """Changes when the cohort's tables would."""
-        slides, rows = [vars(job.slide) for job in jobs], [r.get("row") for r in receipts]
+        slides, rows = [job.slide for job in jobs], [r.get("row") for r in receipts]
         reviews = list(map(vars, self.reviews.values()))
-        return digest(self.report_key, slides, rows, reviews, self.settings.labels)
+        truths = self.truth(slides), self.pooled_truth(slides)
+        return digest(self.report_key, list(map(vars, slides)), rows, reviews, truths)

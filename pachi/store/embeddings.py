@@ -57,6 +57,15 @@ def new_embeddings(
         yield features
 
 
+def made_with(path: Path) -> tuple[list[str], float] | None:
+    """The checksums of the weights, and the scale. None if ``new_embeddings`` did not write it."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return list(file["features"].attrs["sha256"]), file["coords"].attrs["model_mpp"].item()
+    except (OSError, KeyError):
+        return None
+
+
 @dataclass(frozen=True)
 class Embeddings:
     """A file that ``new_embeddings`` wrote, or those of its tiles that are ``chosen``."""

@@ -45,7 +45,7 @@ def _write_files(run: RunConfig, job: SlideJob, retry: bool) -> dict[str, Any]:
 def report_slide(run: RunConfig, job: SlideJob, batch: int = 0) -> None:
     product, retry = run.product(job), run.fault_store(job).exists()
     product.claim()
-    if retry and not run.embeds:
+    if retry and not (run.embeds or run.layout.of("store", job.id).exists()):
         product.remove(run.layout.of(kind, job.id) for kind in EXPORTS)
     receipt = _write_files(run, job, retry)
     product.seal()
