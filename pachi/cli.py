@@ -25,6 +25,15 @@ _EXAMPLES = """examples:
 """
 
 
+def _show(text: str) -> None:
+    """A reader such as `head` may leave early, which is no fault."""
+    encoding = sys.stdout.encoding  # A batch job's locale may lack the letters of a slide's name.
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # Python flushes again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _config(args: argparse.Namespace) -> dict[str, Any]:
     config = {"slides": args.path, "results": getattr(args, "results", None)}
     for setting in args.config:
@@ -58,7 +67,7 @@ def _run(args: argparse.Namespace, passed_on: list[str]) -> int:
 def _status(args: argparse.Namespace) -> int:
     from pachi.pipeline.status import describe
 
-    print(describe(Layout(Path(args.folder or args.results).absolute()), args.all))
+    _show(describe(Layout(Path(args.folder or args.results).absolute()), args.all))
     return 0
 
 
@@ -66,7 +75,7 @@ def _check(args: argparse.Namespace) -> int:
     from pachi.pipeline.check import check_cohort
 
     report, sound = check_cohort(load_settings(_config(args)), args.cores)
-    print(report)
+    _show(report)
     return 0 if sound else 1
 
 
@@ -80,7 +89,7 @@ def _view(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     from pachi.evaluation.comparison import compare
 
-    print(compare(Path(args.first), Path(args.second)))
+    _show(compare(Path(args.first), Path(args.second)))
     return 0
 
 

@@ -1,6 +1,8 @@
 """The errors that users read. Each message names the thing, the value and the remedy."""
 
-from collections.abc import Sequence
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 MAX_LISTED_PROBLEMS = 100
 
@@ -35,6 +37,22 @@ class JobError(PachiError):
 
 class DiskError(JobError):
     """The disk that results go to is full or read-only, so no slide can go on."""
+
+
+def disk_error(error: BaseException) -> DiskError | None:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        return DiskError(f"Results cannot be written: {error}. Free some space, and run again.")
+    return None
+
+
+@contextmanager
+def naming_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if full := disk_error(error):
+            raise full from error
+        raise
 
 
 def refuse(subject: object, problems: Sequence[str], remedy: str = "") -> None:

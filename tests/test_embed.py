@@ -1,6 +1,7 @@
 """`snakemake embed`: features with no model, planned and resumed as classifying is."""
 
 import shutil
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -8,12 +9,17 @@ import pytest
 import torch
 from conftest import TINY_BACKBONE
 from safetensors.torch import load_file, save_file
-from support import embed, read_csv, snakemake, snapshot
+from support import ROOT, embed, read_csv, settings_of, snakemake, snapshot
 from synthetic import MPP, TILE, section, write_slide
 
+from pachi._plumbing.files import write_json
 from pachi.errors import InputError
 from pachi.models.backbone import Backbone
+from pachi.models.description import Pooling, Task
 from pachi.models.weights import find_weights
+from pachi.pipeline import embeddings
+from pachi.pipeline.jobs.prepare import prepare_run
+from pachi.pipeline.planner import Planner
 from pachi.pipeline.status import describe
 from pachi.store.layout import Layout
 
@@ -31,7 +37,10 @@ def test_every_slide_gets_a_row_and_only_what_is_missing_is_redone(job, tmp_path
     (job["slides"] / "broken.svs").write_bytes(b"not a slide")
     done = snakemake(tmp_path, "embed", **job)
     assert done.returncode == 1
-    assert "1 of 3 slides failed" in done.stdout
+    head, reason = done.stdout.splitlines()[-2:]
+    assert head == "pachi: 1 of 3 slides failed. All the others are done."
+    assert reason.startswith("  broken: is not a slide")
+    assert "WorkflowError" not in done.stdout
     rows = read_csv(folder.with_name(f"{TINY_BACKBONE}.csv"))
     assert [row["status"] for row in rows] == ["ok", "no_tissue", "failed"]
     assert [path.name for path in folder.iterdir()] == ["a.h5"]
@@ -78,6 +87,81 @@ def test_embeddings_of_two_sets_of_weights_are_never_mixed(job, tmp_path):
     write_slide(job["slides"] / "b.svs")
     with pytest.raises(InputError, match="are not those that made"):
         embed(**job | {"weights": other})
+
+
+def made_with(results):
+    """Each folder's slides, with their scale and weights."""
+    found = {}
+    for path in sorted(results.glob("embeddings/*/*.h5")):
+        with h5py.File(path) as file:
+            about = file["coords"].attrs["model_mpp"], *file["features"].attrs["sha256"]
+        found.setdefault(path.parent.name, {})[path.stem] = about
+    return found
+
+
+def test_another_scale_sets_aside_even_slides_that_the_run_does_not_list(job):
+    write_slide(job["slides"] / "b.svs")
+    embed(**job)
+    (before,) = made_with(job["results"]).values()
+    embed(**job | {"slides": job["slides"] / "a.svs", "model_mpp": 2})
+    now, aside = made_with(job["results"]).values()
+    assert ({name: about[0] for name, about in now.items()}, aside) == ({"a": 2}, before)
+    for scale in (MPP, 2):  # The folder that they were set aside in is then in the way.
+        embed(**job | {"model_mpp": scale})
+    scales = [{about[0] for about in own.values()} for own in made_with(job["results"]).values()]
+    assert (scales[0], sorted(map(list, scales[1:]))) == ({2}, [[MPP], [2]])
+
+
+def test_forcing_other_weights_on_fewer_slides_mixes_nothing(job, tmp_path):
+    write_slide(job["slides"] / "b.svs")
+    embed(**job)
+    before = made_with(job["results"])[TINY_BACKBONE]
+    other = shutil.copytree(job["weights"], tmp_path / "other")
+    file = other / TINY_BACKBONE / "model.safetensors"
+    save_file({name: 2 * values for name, values in load_file(file).items()}, file)
+    settings = settings_of(**job | {"weights": other, "slides": job["slides"] / "a.svs"})
+    (planner := Planner(settings, reclassify=True, embeds=True)).request_all()
+    prepare_run(planner.save())
+    assert list(made_with(job["results"]).values()) == [before]
+    assert TINY_BACKBONE not in made_with(job["results"])
+
+
+def test_a_new_default_model_leaves_the_old_embeddings_to_the_models_that_need_them(
+    job, tmp_path, monkeypatch
+):
+    config = {name: job[name] for name in ("slides", "results")} | {"engine": "torch"}
+    write_slide(job["slides"] / "b.svs")
+    model = shutil.copytree(ROOT / "tests/data/format-2-model", tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(embeddings, "DEFAULT_MODEL", model)
+        old = embed(**config).run.model
+    before = made_with(job["results"])["default"]
+    embed(**config | {"slides": job["slides"] / "a.svs"})
+    now, aside = made_with(job["results"]).values()
+    assert (list(now), aside) == (["a"], before)
+    assert now["a"][1] != before["a"][1]
+
+    task = Task(["x", "y"], 1, 1)
+    pooled = replace(old, tasks={"category": task}, pooling=Pooling("er", [], False, None))
+    write_json(model / "model.json", pooled.to_json())
+    plan = embed(**config, model=model)
+    assert [batch.slides for batch in plan.batches if batch.classify] == [[2]]  # It has no tissue.
+    assert made_with(job["results"])[plan.run.layout.encoder] == before
+    assert embeddings.pinned(plan.run) == old.backbones
+
+
+def test_a_link_that_is_broken_for_one_run_keeps_its_embeddings(job, tmp_path):
+    slide, away = job["slides"] / "a.svs", tmp_path / "away.svs"
+    slide.rename(target := tmp_path / "a.svs")
+    slide.symlink_to(target)
+    embed(**job)
+    before = snapshot(folder := job["results"] / "embeddings" / TINY_BACKBONE)
+    target.rename(away)
+    embed(**job)
+    assert read_csv(f"{folder}.csv")[0]["status"] == "failed"
+    away.rename(target)
+    assert [batch.classify for batch in embed(**job).batches] == [False]
+    assert (read_csv(f"{folder}.csv")[0]["status"], snapshot(folder)) == ("ok", before)
 
 
 def test_a_folder_whose_weights_change_is_embedded_again(job, tmp_path):

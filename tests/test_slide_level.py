@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from conftest import TINY_BACKBONE
+from forking import forked
 from support import cohort, embed, read_csv, run, settings_of, snakemake, snapshot
 from synthetic import MPP, write_slide
 
@@ -17,7 +18,13 @@ from pachi.models import description
 from pachi.models.description import read_description
 from pachi.pipeline import freshness
 from pachi.pipeline.dataset_job import DatasetJob
+from pachi.pipeline.jobs import tile
+from pachi.pipeline.jobs.datasets import make_product
 from pachi.pipeline.jobs.train_on_slides import train_on_slides
+from pachi.pipeline.lock import hold_lock
+from pachi.pipeline.planner import Planner
+from pachi.pipeline.status import describe
+from pachi.store.layout import Layout
 from pachi.training.slide_level import fit
 
 LESIONS = {"dense": "X", "fine": "s"}
@@ -76,12 +83,65 @@ def test_one_command_gives_a_model_with_its_held_out_figures(trained):
     ]
     assert [row["predicted"] for row in rows] == [row["label"] for row in rows]
     assert len({(row["patient"], row["fold"]) for row in rows}) == len(rows) // 2 == 12
-    assert "the AUC is 1.00" in printed
+    assert "On held-out patients, the AUC is 1.00" in printed
     assert "Mean pooling reaches" in printed
     left_out = {row["slide"]: row["reason"] for row in read_csv(model / "left_out.csv")}
     assert left_out == {"blank": "No tissue found.", "unlabelled": "No label."}
     assert not list(config["results"].glob("embeddings/*/unlabelled.h5"))
     assert "t-P0" not in (model / "model.json").read_text() + (model / "README.md").read_text()
+
+
+def test_after_training_no_unlabelled_slide_is_waiting(trained):
+    status = describe(Layout(trained[0]["results"]))
+    assert "25 slides: 25 done, 0 waiting" in status
+    assert "none of the 1 more that have no growth_pattern" in status
+    assert "Run it again" not in status
+
+
+def test_touching_expires_nothing_and_a_killed_training_leaves_nothing(trained, tmp_path):
+    config = trained[0] | {"results": shutil.copytree(trained[0]["results"], tmp_path / "results")}
+    (leftover := config["results"] / f"models/.{'0' * 32}.partial").mkdir()
+    job = DatasetJob("train", settings_of(**config))
+    with hold_lock(job.given.layout, "models.another"):
+        assert forked(tmp_path, "train", "--touch", "--forceall", **config)[0] == 0
+    assert job.product.is_current(job.key())
+    assert leftover.exists()
+    code, printed = forked(tmp_path, "train", **config)
+    assert (code, leftover.exists()) == (0, False)
+    assert "Nothing to be done" in printed
+
+
+def test_a_slide_that_was_away_is_in_the_next_training(trained, tmp_path, monkeypatch, quick):
+    config = trained[0] | {"results": shutil.copytree(trained[0]["results"], tmp_path / "results")}
+    (config["results"] / "embeddings" / TINY_BACKBONE / "t0.h5").unlink()
+    job = DatasetJob("train", settings_of(**config, name="away"))
+    with monkeypatch.context() as patch:
+        patch.setattr(tile, "fingerprint", lambda _: (tile.UNREACHABLE, 0))
+        embed(**config)
+    make_product(job, 1)
+    assert "next run tries it again" in read_csv(job.product.paths[0] / "left_out.csv")[0]["reason"]
+    assert not job.product.is_current(job.key())
+    embed(**config)
+    make_product(job, 1)
+    assert read_csv(job.product.paths[0] / "cross_validation.csv")[0]["slide"] == "t0"
+    assert job.product.is_current(job.key())
+
+
+def test_without_patients_it_says_that_slides_were_held_out(trained, quick):
+    sheet = trained[0]["slides"].with_name("unrecognised.csv")
+    sheet.write_text(trained[0]["slides"].read_text().replace("path,patient", "path,who"))
+    model = train_on_slides(settings_of(**trained[0] | {"slides": sheet, "name": "who"}), 1)
+    card = (model / "README.md").read_text()
+    assert "On held-out slides" in card
+    assert "24 of the slides name no patient" in card
+    assert "held-out patients" not in card and "whole patients" not in card
+
+
+def test_turning_labels_off_withdraws_the_validation(new):
+    run(**new)
+    assert not Planner(settings_of(**new, columns="label:none")).tables_are_current
+    assert run(**new, columns="label:none")["n0"]["truth"] == ""
+    assert not (new["results"] / "validation").exists()
 
 
 def test_it_calls_new_slides_and_patients_and_attends_to_the_lesion(new, tmp_path):
@@ -110,7 +170,7 @@ def test_it_calls_new_slides_and_patients_and_attends_to_the_lesion(new, tmp_pat
 def test_validation_leaves_out_its_training_slides_and_their_patients(trained, new):
     folder = new["slides"].parent
     shutil.copy(trained[0]["slides"].with_name("t0.svs"), folder / "renamed.svs")
-    sheet = new["slides"].read_text().replace("n1.svs,n-P0", "n1.svs,T-p3")
+    sheet = new["slides"].read_text().replace("n1.svs,n-P0", "n1.svs,T-p03")
     new["slides"].write_text(sheet + "renamed.svs,,dense,\n")
     rows = run(**new)
     assert [row["trained_on"] for row in rows.values()] == ["", "patient", "", "", "slide"]
@@ -224,6 +284,8 @@ def test_a_mistake_stops_it_before_any_work(trained, change, message):
         (["+", "-", "?"], ["+", "-", ""]),
         (["ER+", "ER-", "er -"], ["ER+", "ER-", "ER-"]),
         (["1", "-1", "none"], ["1", "-1", "none"]),
+        (["0.0", "0", "1,0", "1", "1.5", "-1.0"], ["0", "0", "1", "1", "1.5", "-1"]),
+        (["low", "low.", "\uff4c\uff4f\uff57", "high"], ["low"] * 3 + ["high"]),
         (["HER2 low", "her2_low", "non-low", "Non low"], ["HER2 low"] * 2 + ["non-low"] * 2),
     ],
 )

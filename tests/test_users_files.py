@@ -1,10 +1,13 @@
 """pachi replaces or deletes only what it made. Anything else in its way stops the run."""
 
 import json
+import os
 import shutil
 import tarfile
+import time
 
 import pytest
+from forking import forked
 from support import ROOT, cohort, finish, run, settings_of, snakemake, snapshot, started
 from synthetic import write_slide
 
@@ -70,6 +73,45 @@ def test_a_users_files_in_a_used_results_folder_are_safe_too(job, tmp_path):
     finish(plan)
     assert plan.run.number > 1
     assert [path.read_text() for path in beside] == ["mine"] * len(beside)
+
+
+@pytest.mark.parametrize("recorded", ["by hashes", "by names, as earlier releases did"])
+def test_notes_typed_into_a_file_of_validation_are_safe(job, tmp_path, recorded):
+    write_slide(job["slides"] / "S1.svs")
+    job["slides"] = write(tmp_path / "sheet.csv", "path,label\nslides/S1.svs,invasive\n")
+    run(**job)
+    if recorded != "by hashes":
+        record = json.loads((file := job["results"] / ".pachi/made/cohort.json").read_text())
+        record["files"]["validation"] = sorted(record["files"]["validation"])
+        file.write_text(json.dumps(record))
+    plan = started(**job)
+    notes = write(job["results"] / "validation/disagreements.csv")
+    os.utime(notes, (time.time() + 60,) * 2)
+    for step in (lambda: finish(plan), lambda: started(**job)):
+        with pytest.raises(InputError, match=r"disagreements\.csv has been changed"):
+            step()
+    assert notes.read_text() == "mine"
+    notes.unlink()
+    assert run(**job)["S1"]["truth"] == "invasive"
+
+
+def test_deleting_all_output_takes_the_stores_and_nothing_that_was_edited(job, tmp_path):
+    write_slide(job["slides"] / "S1.svs")
+    job["slides"] = write(tmp_path / "sheet.csv", "path,label\nslides/S1.svs,normal\n")
+    run(**job | {"exports": "features"})
+    write(job["results"] / "reviews.csv", "")
+    edited, before = write(job["results"] / "qupath/S1.geojson"), snapshot(job["results"])
+    code, printed = forked(tmp_path, "--delete-all-output", **job)
+    assert (code, snapshot(job["results"])) == (1, before)
+    assert "S1.geojson has been changed" in printed
+    edited.unlink()
+    before = snapshot(job["results"])
+    code, printed = forked(tmp_path, "--delete-all-output", "--dry-run", **job)
+    assert (code, snapshot(job["results"])) == (0, before)
+    assert f"Would delete {job['results']}/stores/S1.zarr" in printed
+    assert forked(tmp_path, "--delete-all-output", **job, exports="features")[0] == 0
+    assert list(snapshot(job["results"])) == ["reviews.csv"]
+    assert run(**job)["S1"]["status"] == "ok"
 
 
 def test_an_input_is_safe_even_if_pachi_made_it(job, tmp_path):

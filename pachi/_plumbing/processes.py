@@ -1,7 +1,6 @@
 """Running work on several cores, in forked children that share what the parent has loaded."""
 
 import ctypes
-import errno
 import multiprocessing
 import os
 import signal
@@ -17,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from pachi.errors import DiskError, JobError, PachiError
+from pachi.errors import JobError, PachiError, disk_error
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -106,8 +105,8 @@ def as_pachi_error(error: BaseException) -> PachiError:
     """What an unforeseen exception comes to. Its traceback goes to the log."""
     if isinstance(error, PachiError):
         return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-        return DiskError(f"Results cannot be written: {error}. Free some space, and run again.")
+    if full := disk_error(error):
+        return full
     traceback.print_exception(error)
     return JobError(f"{type(error).__name__}: {error}")
 

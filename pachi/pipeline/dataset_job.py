@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pachi._plumbing.files import digest
+from pachi._plumbing.files import digest, remove_partials
 from pachi.config import Settings, defaults
 from pachi.datasets.fingerprint import patch_fingerprints
 from pachi.datasets.patches import read_patches
 from pachi.errors import InputError
 from pachi.models.description import read_description, read_tile_model
 from pachi.pipeline.freshness import RESULTS_VERSION
+from pachi.pipeline.lock import held_locks
 from pachi.pipeline.targets import benchmark_dataset, unused
+from pachi.pipeline.training_data import check_training_data
 from pachi.store.ownership import Product, refuse_obstacles
-from pachi.training.inputs import backbones_needed, inputs_key
+from pachi.training.inputs import backbones_needed, base_model, check_choices, inputs_key
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,32 @@ class DatasetJob:
         data = self.settings.pick("patches", "slides", "bach", "breakhis", "data").values()
         refuse_obstacles([self.product, *self.side_products], filter(None, data))
 
+    def check_data(self) -> None:
+        if self.target == "train":
+            check_training_data(self.settings.training())
+
+    def clear_leftovers(self) -> None:
+        """What killed jobs half wrote. While another is at work, any of it may be that one's."""
+        layout = self.given.layout
+        if held_locks(layout) <= {"slides"}:
+            caches = [layout.features, *layout.features.glob("*/")]
+            for folder in (layout.root / "models", layout.root / "benchmarks", *caches):
+                remove_partials(folder)
+
     def key(self) -> str:
         """Changes when the product would. Listing the data also reports its problems early."""
         settings = self._own_settings
+        if self.download and not self.benchmark:
+            # The data may be yet to come, so it is left out of the key, as it is for a benchmark.
+            check_choices(options := self.settings.training())
+            base = base_model(self.target, options)
+            choices = inputs_key(f"benchmark_{self.download}", settings.training())
+            return digest(self.target, choices, base and base.to_json())
         if self.target != "patches":
             return digest(self.target, inputs_key(self.target, settings.training()))
         if not settings.patches:
             raise InputError("No patches were named. Pass --config patches=PATH.")
         data = patch_fingerprints(read_patches(Path(settings.patches), settings.mpp))
         model = read_tile_model(settings.model_folder, "classify patches").to_json()
-        return digest(RESULTS_VERSION, data, model, settings.mpp, settings.weights)
+        exact = settings.engine == "torch" and settings.device
+        return digest(RESULTS_VERSION, data, model, settings.mpp, settings.weights, exact)

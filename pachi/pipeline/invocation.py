@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from pachi.config import PROJECT, Settings, defaults, load_settings
-from pachi.errors import PachiError
+from pachi.errors import PachiError, naming_disk_errors
 from pachi.store.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ def stops_cleanly(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     @wraps(function)
     def guarded(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
-            return function(*args, **options)
+            with naming_disk_errors():
+                return function(*args, **options)
         except PachiError as error:
             raise SystemExit(f"\npachi: {error}\n") from None
 
@@ -102,17 +103,40 @@ class Invocation:
 
     @cached_property
     def _forced(self) -> set[str]:
+        if self._workflow.touch:  # It runs no job, so what it expired would stay undone.
+            return set()
         asked = self._workflow.dag_settings
         return {*asked.forcerun, *(asked.targets if asked.forcetargets else ())}
 
     def forces(self, *rules: str) -> bool:
-        return self._workflow.dag_settings.forceall or any(
-            self._name(rule) in self._forced for rule in rules
-        )
+        everything = self._workflow.dag_settings.forceall and not self._workflow.touch
+        return everything or any(self._name(rule) in self._forced for rule in rules)
 
     @property
     def forced_files(self) -> set[Path]:
         return {Path(os.path.abspath(name)) for name in self._forced}
+
+    def before_deleting(self, act: Callable[[set[Path], bool], None]) -> None:
+        """Under `--delete-all-output`, ``act`` first gets the outputs, and the dry-run flag."""
+        workflow, delete = self._workflow, self._workflow.delete_output
+
+        def delete_output(only_temp: bool = False, dryrun: bool = False) -> None:
+            build = workflow._build_dag
+
+            def build_and_act() -> None:
+                build()
+                outputs = (file for job in workflow.dag.jobs for file in job.output)
+                act({Path(os.path.abspath(file)) for file in outputs}, dryrun)
+
+            workflow._build_dag = build if only_temp else build_and_act
+            delete(only_temp=only_temp, dryrun=dryrun)
+
+        workflow.delete_output = delete_output
+
+    @property
+    def failed_logs(self) -> list[list[Path]]:
+        """The logs of each job that has failed."""
+        return [list(map(Path, job.log)) for job in self._workflow.scheduler.failed]
 
     def limit(self, resource: str, count: int) -> None:
         self._workflow.register_resource(resource, count)

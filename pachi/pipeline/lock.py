@@ -47,3 +47,7 @@ def is_locked(layout: Layout, kind: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def held_locks(layout: Layout) -> set[str]:
+    return {file.stem for file in layout.state.glob("*.lock") if is_locked(layout, file.stem)}

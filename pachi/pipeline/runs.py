@@ -23,7 +23,7 @@ from pachi.pipeline.plan import Plan, last_number, load_plan, next_number
 from pachi.pipeline.planner import Planner
 from pachi.pipeline.resources import Resources
 from pachi.store.layout import Layout
-from pachi.store.ownership import cohort_product
+from pachi.store.ownership import Product, cohort_product
 
 
 @cache
@@ -112,6 +112,7 @@ class SlideRun:
             return self.planner.plan
         return load_plan(self._layout.runs / str(self.number))
 
+    @stops_cleanly
     def folder(self, wildcards: Any, output: Any) -> str:
         """Saves the plan, which is whole by the time that Snakemake asks for a job's params.
 
@@ -122,11 +123,24 @@ class SlideRun:
         return str(self.plan.run.folder)
 
     @cached_property
+    @stops_cleanly
     def _stamp(self) -> list[str]:
         return self._stamps.new(Stamps.name_of("slides")) if self._invocation.is_main else []
 
     def stamp(self, wildcards: Any) -> list[str]:
         return self._stamp
+
+    def products_among(self, outputs: set[Path]) -> list[Product]:
+        """Those that ``outputs`` are a part of. The cohort's tables stand for every slide."""
+        if "planner" not in vars(self):  # No job of this run is in the DAG.
+            return []
+        run, tables = self.plan.run, cohort_product(self._layout)
+        if is_locked(self._layout, "slides"):
+            raise busy(self._layout)
+        slides = list(map(run.product, self.plan.jobs))
+        if outputs.isdisjoint(tables.paths):
+            return [product for product in slides if not outputs.isdisjoint(product.paths)]
+        return [tables, *slides]
 
     def _marker(self, name: str) -> str:
         return f"{self.run}/{name}.done"

@@ -5,10 +5,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from pachi.datasets.targets import training_labels
 from pachi.errors import InputError, PachiError
 from pachi.pipeline.freshness import RunConfig, SlideJob
 from pachi.pipeline.lock import is_locked
-from pachi.pipeline.plan import last_number, load_plan
+from pachi.pipeline.plan import Plan, last_number, load_plan
 from pachi.store.layout import Layout, store_attributes
 
 LISTED = 50
@@ -60,9 +61,20 @@ def describe(layout: Layout, everything: bool = False) -> str:
     return "\n\n".join(_describe_run(own, everything) for own in started)
 
 
+def _needed(plan: Plan) -> list[SlideJob]:
+    """`train` works only on the slides that have a label, unless another target adds the rest."""
+    settings = plan.run.settings
+    if not settings.target:
+        return plan.jobs
+    labels = training_labels([job.slide for job in plan.jobs], settings.target, settings.labels)
+    asked = {place for batch in plan.batches for place in batch.slides}
+    return [job for place, job in enumerate(plan.jobs) if labels[place] or place in asked]
+
+
 def _describe_run(layout: Layout, everything: bool) -> str:
     plan = load_plan(layout.runs / str(number := last_number(layout)))
-    slides = [_slide_status(plan.run, job) for job in plan.jobs]
+    slides = [_slide_status(plan.run, job) for job in _needed(plan)]
+    target = plan.run.settings.target
     counts = Counter(slide.status for slide in slides)
     done = len(slides) - counts["waiting"] - counts["failed"]
     lines = [
@@ -72,9 +84,12 @@ def _describe_run(layout: Layout, everything: bool) -> str:
         f"Of those done: {counts['ok']:,} ok, {counts['no_call']:,} no_call, "
         f"{counts['no_tissue']:,} no_tissue",
     ]
+    if unlabelled := len(plan.jobs) - len(slides):
+        lines.append(f"Training needs none of the {unlabelled:,} more that have no {target}.")
+    has_tables = layout.encoder or target or layout.cohort_files["cohort"].exists()
     if is_locked(layout, "slides"):
         lines.append(f"A run is in progress. Its logs are in {layout.logs / str(number)}.")
-    elif counts["waiting"] or not (layout.encoder or layout.cohort_files["cohort"].exists()):
+    elif counts["waiting"] or not has_tables:
         lines.append("The last run stopped early, or did only some slides. Run it again to finish.")
     for status in ("failed", "no_call", "no_tissue", "waiting"):
         if chosen := [slide for slide in slides if slide.status == status]:

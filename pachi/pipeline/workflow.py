@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import IO, Any
 
 from snakemake.io import directory
@@ -17,6 +18,7 @@ from pachi.pipeline.lock import hold_lock
 from pachi.pipeline.runs import SlideRun, Stamps
 from pachi.pipeline.targets import USES, refuse_unused
 from pachi.store.layout import REPORTS
+from pachi.store.ownership import refuse_obstacles
 from pachi.training.inputs import labelled_slides
 
 # A larger cohort's files are made all the same, but enter the DAG only when something names them:
@@ -43,6 +45,32 @@ class WorkflowPlan:
         self._stamps = Stamps(invocation, settings.layout)
         self._locks: list[IO[str]] = []
         self._planned: dict[str, list[str]] = {}
+        invocation.before_deleting(self._delete_undeclared)
+
+    @stops_cleanly
+    def _delete_undeclared(self, outputs: set[Path], dry: bool) -> None:
+        """Snakemake would delete files that a user edited, and leave those that no rule names."""
+        products = [p for run in (self.slides, self.embed) for p in run.products_among(outputs)]
+        if products:
+            refuse_obstacles(products)
+        for product in products:
+            # It leaves any folder that is not empty, too.
+            paths = [p for p in product.paths if p.is_dir() or (p.exists() and p not in outputs)]
+            for path in paths:
+                snakemake_logger.info(f"{'Would delete' if dry else 'Deleting'} {path}")
+            product.remove([] if dry else paths)
+
+    def stop_with_summary(self) -> None:
+        """If every failed job gave its reason, end with those, and not with Snakemake's error."""
+        reasons = []
+        for logs in self.invocation.failed_logs:
+            text = "".join(log.read_text(errors="replace") for log in logs if log.is_file())
+            _, found, reason = text.rpartition("\npachi: ")
+            if not found:
+                return
+            reasons.append(f"\npachi: {reason.strip()}")
+        if reasons:
+            raise SystemExit("\n".join(sorted(set(reasons))))
 
     def _refuse_unused(self, target: str) -> None:
         """A setting need only be of use to one of the command's targets."""
@@ -107,7 +135,10 @@ class WorkflowPlan:
         forced = invocation.forces(*rules, *["benchmark"] * bool(job.benchmark))
         forced |= not invocation.forced_files.isdisjoint(job.product.paths)
         current = job.product.is_current(job.key()) and not forced
+        if not current:
+            job.check_data()
         if invocation.runs_jobs:
+            job.clear_leftovers()
             self._locks.append(hold_lock(self.settings.layout, job.product.name.replace("/", ".")))
             for product in job.side_products:
                 product.claim()

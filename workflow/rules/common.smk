@@ -17,5 +17,8 @@ if is_standalone(workflow):
 
     report: "../report/workflow.rst"
 
+    onerror:
+        PACHI.stop_with_summary()
+
 
 PACHI = plan_workflow(config, workflow, rules)

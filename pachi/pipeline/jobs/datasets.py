@@ -29,7 +29,9 @@ def make_product(job: DatasetJob, threads: int) -> None:
     if product.is_current(key):
         log.info("%s is current.", product.paths[0])
         return
+    job.check_data()
     product.claim()
+    is_final = True
     if job.benchmark:
         from pachi.training.benchmarks.run import run_benchmark
 
@@ -39,12 +41,13 @@ def make_product(job: DatasetJob, threads: int) -> None:
 
         classify_patches(job.settings, threads)
     elif job.settings.target:
-        from pachi.pipeline.jobs.train_on_slides import train_on_slides
+        from pachi.pipeline.jobs.train_on_slides import awaits_slides, train_on_slides
 
+        is_final = not awaits_slides(job.settings)
         train_on_slides(job.settings, threads)
     else:
         from pachi.training.train import train
 
         train(job.settings.training(threads))
-    product.seal(key)
+    product.seal(key if is_final else None)
     log.info("Wrote %s.", product.paths[0])

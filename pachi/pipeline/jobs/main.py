@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pachi.config import Settings
-from pachi.errors import PachiError
+from pachi.errors import PachiError, naming_disk_errors
 from pachi.pipeline.dataset_job import DatasetJob
 from pachi.pipeline.plan import load_plan
 
@@ -96,7 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     set_up_process()
     try:
-        JOBS[args.job](args)
+        with naming_disk_errors():
+            JOBS[args.job](args)
     except PachiError as error:
         print(f"\npachi: {error}", file=sys.stderr)
         return 1

@@ -14,7 +14,15 @@ from pachi.pipeline.jobs.pool import embedded_slide, tumour_tiles
 from pachi.reports.summary import embedding_row
 from pachi.store.embeddings import Embeddings
 from pachi.store.predictions import Predictions
+from pachi.training.inputs import labelled_slides
 from pachi.training.slide_level.train import Labelled, train_slide_model
+
+
+def awaits_slides(settings: Settings) -> bool:
+    """Whether a labelled slide met a fault that may pass, so that the next run must train again."""
+    runs = [embedding_run(settings, 0), *[classifying_run(settings, 0)] * settings.tumour_only]
+    found = ((slide, *fingerprint(slide)) for slide in labelled_slides(settings.training()))
+    return not all(run.is_classified(run.job(*slide)) for slide in found for run in runs)
 
 
 def train_on_slides(settings: Settings, threads: int | None) -> Path:
