@@ -3,13 +3,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pachi.aggregate.call import call_slide
+from pachi.aggregate.call import if_safe
+from pachi.aggregate.callers import caller_of
 from pachi.aggregate.foci import TUMOUR_COLUMNS, find_foci
 from pachi.aggregate.patients import roll_up
+from pachi.aggregate.tiles import TileMap
 from pachi.datasets.bach import BACH_CLASSES
+from pachi.errors import InputError
 from pachi.models.description import DEFAULT_MODEL, read_description
+from pachi.models.rules import CallRule
 
-RULE = read_description(DEFAULT_MODEL).call
+FITTED = read_description(DEFAULT_MODEL).call
+# As a model of format 3 has it: thresholds alone.
+RULE = CallRule(FITTED.tiers, [0.65, 0.8], 0.1518, 0.05, 2.914, 0.72)
+either_rule = pytest.mark.parametrize("rule", [RULE, FITTED], ids=["thresholds", "fitted"])
 NORMAL, BENIGN, IN_SITU, INVASIVE = 0.01 + 0.96 * np.eye(4)
 TILE_MM = 0.2464
 SEVERITY = ["normal", "benign", "", "in_situ", "invasive"]  # No call lies between.
@@ -18,30 +25,32 @@ SEVERITY = ["normal", "benign", "", "in_situ", "invasive"]  # No call lies betwe
 def tiles(grid):
     """NaN is glass."""
     tissue = np.isfinite(grid[..., 0])
-    return np.argwhere(tissue), np.full(tissue.sum(), TILE_MM**2), grid[tissue], BACH_CLASSES
+    areas = np.full(tissue.sum(), TILE_MM**2)
+    return TileMap(np.argwhere(tissue), areas, grid[tissue], BACH_CLASSES, TILE_MM**2)
 
 
 def call(grid, rule=RULE):
-    return call_slide(*tiles(grid), rule)
+    return if_safe(caller_of(rule).call(tiles(grid)), tiles(grid), rule)
 
 
 def foci(grid, rule=RULE):
-    return find_foci(*tiles(grid), rule, TILE_MM)
+    return find_foci(tiles(grid), rule)
 
 
 def normal(side):
     return np.tile(NORMAL, (side, side, 1))
 
 
+@either_rule
 @pytest.mark.parametrize("side", [10, 20, 60])
-def test_fifteen_percent_of_invasive_carcinoma_outranks_the_majority(side):
+def test_fifteen_percent_of_invasive_carcinoma_outranks_the_majority(side, rule):
     grid = normal(side)
     grid[:, side // 2 :] = BENIGN
     grid[: side // 2, : 3 * side // 10] = INVASIVE
-    found = call(grid)
+    found = call(grid, rule)
     assert found.category == "invasive"
     assert found.support.mean() <= 0.15
-    assert found.probabilities[3] == pytest.approx(0.97)
+    assert tiles(grid).mean_over(found.support)[3] == pytest.approx(0.97)
 
 
 def test_stray_tiles_make_no_cancer_but_are_sent_for_review():
@@ -89,12 +98,11 @@ def slides_and_more_carcinoma(draw):
     grid[rng.random((side, side)) < draw(st.sampled_from([0, 0.3, 0.6]))] = np.nan
     grid[0, 0] = NORMAL
     levels = st.sampled_from([None, 0.3, 0.6, 0.9])
+    focus, confident = draw(levels), draw(levels)
+    if focus and confident:
+        focus, confident = sorted((focus, confident))
     rule = RULE.overridden(
-        {
-            "min_confidence": draw(levels),
-            "focus_confidence": draw(levels),
-            "min_fraction": draw(levels),
-        }
+        {"min_confidence": confident, "focus_confidence": focus, "min_fraction": draw(levels)}
     )
     more, chosen = grid.copy(), rng.random((side, side)) < draw(st.sampled_from([0.02, 0.2, 0.7]))
     tumour = np.nan_to_num(grid[..., 2:].sum(axis=2))
@@ -119,17 +127,92 @@ def test_adding_carcinoma_never_makes_a_call_milder_or_a_score_lower(case):
     assert not (foci(after, rule) and calls[1] < SEVERITY.index(""))
 
 
-def test_a_small_tumour_in_a_large_slide_is_found():
-    grid = normal(70)
+@given(st.integers(0, 2**32), st.sampled_from([None, 0.05, 0.5]), st.sampled_from([None, 0.5]))
+def test_worse_tiles_or_new_tumour_never_make_a_fitted_call_milder(seed, risk, area):
+    rng, rule = (
+        np.random.default_rng(seed),
+        FITTED.overridden({"max_risk": risk, "min_area_mm2": area}),
+    )
+    side, lean = rng.integers(3, 14), rng.dirichlet([2, 1, 0.3, 0.3])
+    before = rng.dirichlet(0.05 + rng.choice([4, 40]) * lean, (side, side))
+    before[1:][rng.random((side - 1, side)) < 0.3] = np.nan
+    after, chosen = before.copy(), rng.random((side, side)) < rng.choice([0.05, 0.5])
+    worse, moved = rng.integers(2, 4), rng.random() * before[chosen]
+    moved[:, worse:] = 0
+    after[chosen] += moved.sum(axis=1, keepdims=True) * np.eye(4)[worse] - moved
+    after[chosen & np.isnan(before[..., 0])] = INVASIVE
+    calls = [call(grid, rule) for grid in (before, after)]
+    assert SEVERITY.index(calls[0].category) <= SEVERITY.index(calls[1].category)
+    assert calls[0].probabilities[2:].sum() <= calls[1].probabilities[2:].sum() + 1e-12
+
+
+@either_rule
+def test_a_small_tumour_in_a_large_slide_is_found(rule):
+    grid = normal(90)
+    assert call(grid, rule).category == "normal"
     grid[10:21, 10:21] = INVASIVE
-    assert call(grid).category == "invasive"
+    assert call(grid, rule).category == "invasive"
 
 
-def test_invasion_beside_more_carcinoma_in_situ_is_invasive():
+@either_rule
+def test_only_invasion_makes_carcinoma_in_situ_invasive(rule):
     grid = np.tile(IN_SITU, (20, 20, 1))
-    assert call(grid).category == "in_situ"
+    assert call(grid, rule).category == "in_situ"
     grid[:8, :8] = INVASIVE
-    assert call(grid).category == "invasive"
+    assert call(grid, rule).category == "invasive"
+
+
+@either_rule
+@pytest.mark.parametrize("side", [1, 9])
+def test_a_slide_without_a_call_still_has_probabilities(rule, side):
+    grid = normal(side)
+    grid[:2, :2] = [0.25, 0, 0, 0.75]
+    found = call(grid, rule.overridden({"max_risk": rule.fit and 0.01}))
+    assert found.category == ""
+    assert found.probabilities.sum() == pytest.approx(1)
+    assert found.probabilities[3] > found.probabilities[2]
+
+
+def test_max_risk_trades_review_for_risk():
+    def calls(risk):
+        grids = [normal(9) for _ in range(9)]
+        for length, grid in enumerate(grids):
+            grid[:2, :length] = [0.2, 0.05, 0.05, 0.7]
+        return [call(grid, FITTED.overridden({"max_risk": risk})).category for grid in grids]
+
+    left = [calls(risk).count("") for risk in (0, 0.1, 0.3, 0.5)]
+    assert left == sorted(left, reverse=True)
+    assert (left[0], left[-1]) == (9, 0)
+    with pytest.raises(InputError, match="max_risk= has no effect"):
+        RULE.overridden({"max_risk": 0.1})
+
+
+@pytest.mark.parametrize("threshold", [{"min_area_mm2": 2}, {"min_confidence": 0.99}])
+def test_the_thresholds_can_hold_a_fitted_call_back(threshold):
+    grid = normal(9)
+    grid[:5, :5] = INVASIVE
+    assert call(grid, FITTED).category == "invasive"
+    assert "too few tiles meet" in call(grid, FITTED.overridden(threshold)).reason
+
+
+@either_rule
+def test_a_threshold_is_taken_as_it_was_given(rule):
+    assert rule.overridden({"focus_confidence": 0.95}).thresholds["focus_confidence"] == 0.95
+    assert rule.overridden(rule.thresholds) == rule
+    assert rule.overridden({"min_confidence": rule.confidence[-1]}) == rule
+    with pytest.raises(InputError, match=r"0\.95 is above min_confidence=0\.9,"):
+        rule.overridden({"focus_confidence": 0.95, "min_confidence": 0.9})
+
+
+def test_a_patient_is_as_likely_to_have_each_class_or_worse_as_their_worst_slide():
+    slides = [
+        {"patient": "P", "slide": name, "status": "no_call", "category": ""}
+        | {f"prob_{c}": p for c, p in zip(BACH_CLASSES, chances, strict=True)}
+        for name, chances in {"a": (0.1, 0.7, 0, 0.2), "b": (0.3, 0.1, 0.6, 0)}.items()
+    ]
+    (row,) = roll_up(slides, BACH_CLASSES, FITTED)
+    assert [row[f"prob_{name}"] for name in BACH_CLASSES] == [0.1, 0.3, 0.4, 0.2]
+    assert row["predicted"] == "in_situ"
 
 
 @pytest.mark.parametrize("mean", [[0.27, 0.27, 0.23, 0.23], [0.5, 0.05, 0.4, 0.05]])

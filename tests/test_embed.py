@@ -15,7 +15,8 @@ from synthetic import MPP, TILE, section, write_slide
 from pachi._plumbing.files import write_json
 from pachi.errors import InputError
 from pachi.models.backbone import Backbone
-from pachi.models.description import Pooling, Task
+from pachi.models.description import Task
+from pachi.models.rules import Pooling
 from pachi.models.weights import find_weights
 from pachi.pipeline import embeddings
 from pachi.pipeline.jobs.prepare import prepare_run

@@ -21,7 +21,7 @@ from pachi.errors import InputError
 from pachi.models.backbone import Backbone
 from pachi.models.encoders import ENCODERS, encoder_of
 from pachi.models.engines.base import drift, join
-from pachi.models.engines.choice import open_engine
+from pachi.models.engines.choice import open_engines
 from pachi.models.engines.devices import Compute
 from pachi.models.weights import find_weights, hash_weights
 from pachi.training.train import train
@@ -110,8 +110,8 @@ def stand_in(name, folder):
 
 def embedded(name, weights=None, engine="auto"):
     backbones = hash_weights([f"embedding:{name}"], weights)
-    with open_engine(backbones, None, Compute("cpu", engine, None, weights)) as opened:
-        return opened.name, join(list(opened.run([TILES])))
+    with open_engines(backbones, None, Compute("cpu", engine, None, weights)) as opened:
+        return opened.name, join(list(opened.features.run([TILES])))
 
 
 @pytest.mark.parametrize("name", ENCODERS)

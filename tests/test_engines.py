@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import synthetic
 import torch
-from support import DATA, execute, needs_data, run, started
+from support import DATA, execute, needs_data, read_csv, run, started
 
 import pachi
 from pachi._plumbing.pixels import sample_picture, sample_tiles
@@ -19,11 +19,12 @@ from pachi.models.backbone import Backbone
 from pachi.models.description import DEFAULT_MODEL, INT8_FILE, SHIPPED_MODELS, read_description
 from pachi.models.engines import cpu, devices, runtime, tracing
 from pachi.models.engines.base import drift, join
-from pachi.models.engines.choice import open_engine
+from pachi.models.engines.choice import open_engines
 from pachi.models.engines.conversion import converted_backbones
 from pachi.models.engines.devices import Compute
 from pachi.models.engines.pytorch import TorchEngine, fold_batch_norm
 from pachi.pipeline.jobs.prepare import prepare_run
+from pachi.slides.pyramid import write_pyramid
 from pachi.slides.stain import Stain
 from pachi.training import quantise
 from pachi.training.view import View
@@ -62,9 +63,22 @@ def test_the_runtimes_first_call_is_made_before_any_worker_can(tiny, monkeypatch
 def test_features_that_are_kept_are_not_moved_by_int8():
     backbones, found = read_description(DEFAULT_MODEL).backbones, []
     for engine in ("auto", "torch"):
-        with open_engine(backbones, DEFAULT_MODEL, Compute("cpu", engine), True) as opened:
-            found.append(join(list(opened.run([sample_tiles()]))))
+        with open_engines(backbones, DEFAULT_MODEL, Compute("cpu", engine), True) as opened:
+            found.append(join(list(opened.features.run([sample_tiles()]))))
     assert drift(*found).keeps_features
+
+
+def test_asking_for_features_or_maps_changes_no_answer(tmp_path):
+    slide = write_pyramid(
+        tmp_path / "a.tiff",
+        np.pad(sample_picture(), ((500,), (500,), (0,)), constant_values=243),
+        1.0,
+    )
+    for name, asked in {"plain": {}, "kept": {"exports": "features", "keep_maps": True}}.items():
+        run(slides=slide, results=tmp_path / name, device="cpu", **asked)
+    assert (tmp_path / "kept/exports/features/a.h5").exists()
+    for file in ("tiles/a.csv", "cohort.csv"):
+        assert read_csv(tmp_path / "kept" / file) == read_csv(tmp_path / "plain" / file)
 
 
 @pytest.mark.parametrize(("noise", "numbers"), [(0.001, "bf16"), (0.2, "fp32")])
@@ -84,7 +98,7 @@ def test_bf16_is_used_only_where_it_keeps_the_answers(tiny, monkeypatch, noise, 
     monkeypatch.setattr(runtime, "has_bf16", lambda: True)
     monkeypatch.setattr(cpu, "_processor", lambda: f"one with noise of {noise}")
     compute = Compute("cpu", weights=tiny["weights"])
-    with open_engine(read_description(tiny["model"]).backbones, tiny["model"], compute) as engine:
+    with open_engines(read_description(tiny["model"]).backbones, tiny["model"], compute) as engine:
         assert engine.name == f"openvino cpu {numbers}"
 
 
@@ -128,15 +142,13 @@ def test_a_gpu_that_cannot_be_used_is_found_out_before_any_work(
     assert cause in caplog.text
 
 
-def test_the_shipped_weights_stay_under_70_mb():
+def test_the_shipped_weights_stay_under_70_mb_and_the_default_under_40():
+    assert sum(path.stat().st_size for path in DEFAULT_MODEL.rglob("*.*")) < 40e6
     assert sum(path.stat().st_size for path in DEFAULT_MODEL.parent.rglob("*.safetensors")) < 70e6
 
 
 @needs_data
-@pytest.mark.parametrize(
-    "tissue_rows",
-    [130, pytest.param(38, marks=pytest.mark.xfail(reason="0.32 on a sixth", strict=True))],
-)
+@pytest.mark.parametrize("tissue_rows", [130, 38])
 def test_the_default_model_finds_no_carcinoma_where_benign_tissue_meets_glass(tissue_rows):
     model = pachi.load_model(device="cpu")
     fields = [p for p in read_bach(DATA / "bach") if p.label == "benign" and not p.test][::5]
@@ -185,7 +197,9 @@ def test_pytorch_runs_what_cannot_be_converted_and_the_next_job_tries_again(
     assert list(tmp_path.rglob("net.xml"))
 
 
-def test_a_purged_cache_is_made_again_and_an_unwritable_one_is_named(tiny, tmp_path, monkeypatch):
+def test_a_purged_or_damaged_cache_is_made_again_and_an_unwritable_one_is_named(
+    tiny, tmp_path, monkeypatch
+):
     def predict():
         return pachi.load_model(tiny["model"], "cpu", weights=tiny["weights"]).predict(TILES)
 
@@ -193,6 +207,9 @@ def test_a_purged_cache_is_made_again_and_an_unwritable_one_is_named(tiny, tmp_p
     expected = predict()
     for path in list(tmp_path.rglob("net.*")):
         path.unlink()
+    np.testing.assert_allclose(predict(), expected, atol=1e-4)
+    for path in list(tmp_path.rglob("net.bin")):  # Damaged, at the same size.
+        path.write_bytes(bytes(path.stat().st_size))
     np.testing.assert_allclose(predict(), expected, atol=1e-4)
     (tmp_path / "file").touch()
     monkeypatch.setenv("PACHI_CACHE", str(tmp_path / "file/cache"))

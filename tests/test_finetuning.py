@@ -1,12 +1,13 @@
 """Fine-tuning on several sources, and correcting a model."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
 import synthetic
 from safetensors.torch import load_file
-from support import options_of, run
+from support import execute, options_of, run
 from synthetic import write_slide
 
 import pachi
@@ -170,3 +171,21 @@ def test_a_wrong_choice_is_named_before_any_training(config, change, message):
 def test_two_sources_may_not_share_a_name(config):
     with pytest.raises(InputError, match="2 are named north"):
         sources_of(options_of(**config | {"sources": config["sources"][:1] * 2}))
+
+
+def test_heads_are_fitted_after_finetuning_where_pytorch_sees_a_device(tmp_path):
+    script = """
+import sys, pathlib, torch
+from pachi.training.parallel import run_fits
+
+def fit(_):
+    weight = torch.ones(1, requires_grad=True)
+    (2 * weight).sum().backward()
+    return {"gradient": weight.grad}
+
+torch.utils.backend_registration._setup_privateuseone_for_python_backend()
+fit(None)
+states = run_fits([("a", 0), ("b", 1)], fit, pathlib.Path(sys.argv[1]), 2)
+print([state["gradient"].item() for state in states])
+"""
+    assert "[2.0, 2.0]" in execute([sys.executable, "-c", script, tmp_path]).stdout

@@ -1,11 +1,15 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from conftest import TINY_BACKBONE
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 import pachi
 from pachi.errors import InputError
-from pachi.models.backbone import Backbone
+from pachi.models.backbone import Backbone, Backbones
 from pachi.models.network import SwinHead, plain_head
 from pachi.models.weights import find_weights, verified_weights
 
@@ -55,3 +59,18 @@ def test_a_weights_folder_must_hold_the_very_weights(weights):
         find_weights("hf-hub:org/encoder", weights)
     with pytest.raises(InputError, match="was trained on 000000"):
         verified_weights("test_resnet.r160_in1k", "0" * 64, weights)
+
+
+def test_a_checkpoint_whose_keys_do_not_match_is_refused(weights, tmp_path):
+    path = shutil.copytree(weights / TINY_BACKBONE, tmp_path / "copy") / "model.safetensors"
+    save_file({name.replace("layer4", "stage4"): v for name, v in load_file(path).items()}, path)
+    with pytest.raises(InputError, match=r"it lacks layer4\.0\.conv1\.weight"):
+        Backbone(TINY_BACKBONE, path)
+
+
+def test_a_block_gives_each_of_its_tiles_the_map_around_it():
+    block = torch.zeros(1, 3, 512, 512)
+    block[..., 32 + 112 : 32 + 224, 32 + 224 : 32 + 336] = 1  # Its second row and third column.
+    maps = Backbones([torch.nn.AvgPool2d(32)])(block)
+    assert maps.shape == (16, 3, 7, 7)
+    assert maps[:, 0, 3, 3].tolist() == [n == 6 for n in range(16)]

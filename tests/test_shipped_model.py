@@ -27,9 +27,9 @@ def test_its_output_on_a_fixed_slide(tmp_path):
 
 
 @needs_data
-def test_the_real_biopsy_is_not_cleared_and_its_first_focus_is_on_the_tumour(tmp_path):
+def test_the_real_biopsy_is_invasive_and_its_first_focus_is_on_the_tumour(tmp_path):
     (row,) = run(slides=DATA / "scans/breast-lobular.tif", results=tmp_path, device="cpu").values()
-    assert row["category"] not in ("normal", "benign")
+    assert row["category"] == "invasive"
     first = read_csv(tmp_path / "foci.csv")[0]
     assert first["category"] == "invasive"
     assert (int(first["x"]), int(first["y"])) == (

@@ -46,7 +46,7 @@ def test_a_store_and_the_model_description_in_it_of_format_1_open_whole():
 
 
 def test_a_model_of_format_1_gives_the_probabilities_that_it_gave():
-    probabilities, _, _ = load_heads(MODEL)(torch.linspace(0, 1, 196).view(1, 4, 7, 7))
+    probabilities, _ = load_heads(MODEL)(torch.linspace(0, 1, 196).view(1, 4, 7, 7))
     assert probabilities[0].tolist() == pytest.approx([0.0124, 0.0114, 0.0915, 0.8847], abs=1e-4)
 
 

@@ -75,7 +75,7 @@ def test_training_is_seeded_and_resumes_from_whatever_survived(
     assert read_description(train(options_of(1, **config))).heads_sha256 == first
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert [path.name for path in (tmp_path / "models").iterdir()] == ["custom"]
-    monkeypatch.setattr(features, "open_engine", None)  # Another seed needs no backbone.
+    monkeypatch.setattr(features, "open_engines", None)  # Another seed needs no backbone.
     assert read_description(train(options_of(**config, seed=1))).heads_sha256 != first
     assert read_description(tmp_path / "models/custom.1").heads_sha256 == first
 

@@ -17,6 +17,7 @@ from synthetic import GLASS, MPP, TILE, section
 
 from pachi._plumbing.files import file_digest
 from pachi._plumbing.pixels import sample_picture
+from pachi.models.engines.choice import Engines
 from pachi.pipeline.freshness import REPORTS_VERSION, RESULTS_VERSION
 from pachi.pipeline.jobs import classify
 from pachi.slides.pyramid import write_pyramid
@@ -42,7 +43,6 @@ class ColourEngine:
                     [t / t.sum(1, keepdims=True) for t in tasks], dtype="f4"
                 ),
                 "evidence": np.ones((len(tiles), 4, 4, 4), "f4"),
-                "distance": colour[:, 1].astype("f4"),
             }
 
 
@@ -66,7 +66,7 @@ def _results(folder, names):
     values = {}
     for name in names:
         store = Predictions(folder / f"stores/{name}.zarr")
-        for array in ("coords", "tile_status", "tile_coverage", "probabilities", "distance"):
+        for array in ("coords", "tile_status", "tile_coverage", "probabilities"):
             if array in store.group:
                 values[f"{name} {array}"] = store[array].astype(float).round(4).ravel().tolist()
     return values
@@ -104,14 +104,15 @@ def test_results_change_only_with_their_version(tmp_path, monkeypatch):
     (tmp_path / "model").mkdir()
     model = store_attributes(ROOT / "tests/data/format-1.zarr")["model"]
     (tmp_path / "model/model.json").write_text(json.dumps(model))
-    monkeypatch.setattr(classify, "open_engine", lambda *_: nullcontext(ColourEngine()))
+    engines = Engines([ColourEngine()], ColourEngine())
+    monkeypatch.setattr(classify, "open_engines", lambda *_: nullcontext(engines))
     run(**{name: tmp_path / name for name in ("slides", "model", "results")}, device="cpu")
     now = {
         "versions": {"results": RESULTS_VERSION, "reports": REPORTS_VERSION},
         "results": _results(tmp_path / "results", slides),
         "reports": _reports(tmp_path / "results", slides),
     }
-    assert len(now["results"]["real distance"]) > 1
+    assert len(now["results"]["real coords"]) > 2
 
     pinned = json.loads(PINNED.read_text())
     if pinned["versions"]["results"] == RESULTS_VERSION:

@@ -37,7 +37,7 @@ class SlideCaller(Protocol):
         """Its rule, for a paper's methods."""
 
 
-def if_safe(call: Call, tiles: TileMap, rule: Rule, unseen_mm2: float, doubt: str = "") -> Call:
+def if_safe(call: Call, tiles: TileMap, rule: Rule, unseen_mm2: float = 0, doubt: str = "") -> Call:
     """Finding no tumour counts only if enough was seen. ``doubt`` is a reason why it was not."""
     seen = tiles.areas_mm2.sum()
     if rule.tumour and len(tiles) < MIN_TILES:

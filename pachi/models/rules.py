@@ -72,8 +72,9 @@ class CallRule:
             f"min_confidence_{tier[0]}": None if self.fit else level
             for tier, level in zip(self.tiers[1:-1], self.confidence, strict=False)
         }
+        risk = self.fit.max_risk if self.fit else None
         return {
-            **dict(zip(THRESHOLDS, (*values, self.fit and self.fit.max_risk), strict=True)),
+            **dict(zip(THRESHOLDS, (*values, risk), strict=True)),
             **others,
             "certain_area_mm2": self.certain_area_mm2,
         }

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
 # tests/test_versions.py fails when results change and these do not.
-RESULTS_VERSION = 2
-REPORTS_VERSION = 3
+RESULTS_VERSION = 3
+REPORTS_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,13 @@ from pachi.aggregate.subtypes import UNDETERMINED, among, vote_subtype
 from pachi.aggregate.tiles import tier_probability
 from pachi.models.description import CATEGORY, SUBTYPE, Description
 from pachi.models.rules import CallRule, Pooling, Rule
-from pachi.reports.exclusions import excluded_areas, excluded_column, unseen_mm2, without_tiles
+from pachi.reports.exclusions import (
+    excluded_areas,
+    excluded_column,
+    unseen_mm2,
+    why_not_cleared,
+    without_tiles,
+)
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
 
@@ -113,8 +119,10 @@ def _add_foci_and_areas(summary: Summary, store: Predictions, call: Call, rule: 
 def _with_tiles(store: Predictions, rule: Rule, excluded: dict[Tile, float]) -> Summary:
     tiles, call = store.tiles, caller_of(rule).call(store.tiles)
     # What is unseen elsewhere on a slide casts no doubt on the subtype of its foci.
-    is_of_foci = isinstance(rule, Pooling) and rule.tumour_only
-    call = if_safe(call, tiles, rule, 0 if is_of_foci else unseen_mm2(excluded))
+    if isinstance(rule, Pooling) and rule.tumour_only:
+        call = if_safe(call, tiles, rule)
+    else:
+        call = if_safe(call, tiles, rule, unseen_mm2(excluded), why_not_cleared(store, excluded))
     summary = Summary("ok" if call.category else "no_call", call.reason, call)
     summary.figures = answer_cells(tiles.classes, call.probabilities)
     summary.figures["tissue_mm2"] = round(float(tiles.areas_mm2.sum()), 4)

@@ -59,6 +59,7 @@ def _earlier_maps(run: RunConfig, job: SlideJob, tiles: int) -> Reader | None:
     if not (
         "maps" in before.get("kept", ())
         and run.same_pixels(job, before["inputs"])
+        and run.engine_will_do(before)
         and before["tiles"] == tiles
         and is_whole(path)
     ):

@@ -58,4 +58,6 @@ def train_on_slides(settings: Settings, threads: int | None) -> Path:
             used.append(Labelled(slide, label, found))
     encoder = embedding.with_backbones(pinned(embedding))
     weights = embedding.settings.compute().weights
-    return train_slide_model(settings.training(threads), used, left_out, encoder.model, weights)
+    foci_from = classifying.model.hash if settings.tumour_only else None
+    options = settings.training(threads)
+    return train_slide_model(options, used, left_out, encoder.model, weights, foci_from)

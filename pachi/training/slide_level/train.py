@@ -130,6 +130,7 @@ def train_slide_model(
     left_out: Mapping[str, str],
     encoder: Description,
     weights_folder: Path | None,
+    foci_from: str | None = None,
 ) -> Path:
     """``left_out`` has the reason for each slide that is not used."""
     assert options.target
@@ -178,7 +179,7 @@ def train_slide_model(
             channels=found.heads.mean.shape[-1],
             heads_sha256=sha256,
             tasks={CATEGORY: task},
-            pooling=Pooling(options.target, options.labels, options.tumour_only, level),
+            pooling=Pooling(options.target, options.labels, options.tumour_only, level, foci_from),
             trained_on=TrainedOn(sha256[:16], []).including(contents, names),
         )
         write_description(model, partial)
