@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, time
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -170,6 +171,17 @@ def _text_rows(path: Path) -> list[list[str]]:
     return table
 
 
+@cache  # A run reads its sheet several times.
+def _warn_of_alike(sheet: Path, *alike: str) -> None:
+    log.warning(
+        "In %s, the patients %s may be one person%s. Training keeps them in one fold, but "
+        "patients.csv gives each a row. Spell each patient in one way.",
+        sheet,
+        alike[0],
+        f", as may {len(alike) - 1:,} more such pairs" if alike[1:] else "",
+    )
+
+
 def _join_patients(sheet: Path, rows: Sequence[Row]) -> None:
     """7.0 is surely the sheet's 7. Only the user knows whether 007 is."""
     typed = {row["patient"] for row in rows}
@@ -179,13 +191,7 @@ def _join_patients(sheet: Path, rows: Sequence[Row]) -> None:
             row.cells["patient"] = whole
         spellings[group_key(row["patient"])][row["patient"]] = None
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        log.warning(
-            "In %s, the patients %s may be one person%s. Training keeps them in one fold, but "
-            "patients.csv gives each a row. Spell each patient in one way.",
-            sheet,
-            alike[0],
-            f", as may {len(alike) - 1:,} more such pairs" if alike[1:] else "",
-        )
+        _warn_of_alike(sheet, *alike)
 
 
 def read_sheet(path: Path, problems: list[str], named: Sequence[str] = ()) -> list[Row]:
