@@ -5,22 +5,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from common import ROOT, count_tiles, read_cohort, row, seconds_of, snakemake, timed
 from inputs import Bench
 
-import pachi
 from pachi._plumbing.pixels import Array
-from pachi.models.description import model_folder, read_description
+from pachi.models.description import DEFAULT_MODEL, model_folder, read_description
+from pachi.models.engines.devices import Compute
 from pachi.pipeline.jobs.tile import tile_slide
+from pachi.scoring import open_scorer
 from pachi.store.arrays import open_store, read_rows
 from pachi.store.layout import store_attributes
-from pachi.store.tiles import read_ahead
+from pachi.store.tiles import TileStore
 
 PEER = ROOT / "benchmarks/peer.py"
 BIOPSY, ENCODER, ENCODER_MPP = "breast-lobular", "vit_small_patch14_dinov2.lvd142m", 1.1
-ENGINE_TILES = 400
 
 
 def _beside_peers(bench: Bench, name: str, slides: Path, peers: list[str]) -> None:
@@ -67,13 +66,10 @@ def engines(bench: Bench) -> None:
     """The default model on all the scans: the engine alone, and how far it is from fp32."""
     slides, results = bench.real(), bench.fresh()
     whole = snakemake(bench.work, slides=slides, results=results, keep_tiles=True)
-    stores = [(path, read_rows(open_store(path), "used")) for path in results.glob("tile_stores/*")]
-    tiles, model = (
-        np.concatenate(list(read_ahead(stores, 1)))[:ENGINE_TILES],
-        pachi.load_model(device="cpu"),
-    )
-    model.predict(tiles[:8])
-    alone = len(tiles) / seconds_of(lambda: model.predict(tiles))
+    stores = [TileStore(path, 1) for path in results.glob("tile_stores/*")]
+    with open_scorer(DEFAULT_MODEL, Compute("cpu"), for_slides=True) as scorer:
+        seconds = seconds_of(lambda: [scorer.slide(own.places, own.read) for own in stores])
+    alone = count_tiles(results) / seconds
     rate = count_tiles(results) / whole.seconds
     row("Engine alone, tiles/s", f"{alone:.1f}")
     row("Whole command, tiles/s", f"{rate:.1f}, or {rate / alone:.0%} of that")

@@ -2,8 +2,8 @@
 
     python benchmarks/slide_calls.py --bach DIR --work DIR
 
-Small slides have 8 fields, and large ones 36. Half of each have carcinoma, in situ or invasive in
-turn: 2 fields of the 8, and 1 of the 36. All other fields are normal or benign, at random.
+Each slide has 4 x 4 fields, which are normal or benign at random. In some, one field or a square
+of four is carcinoma, in situ or invasive.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from sklearn.metrics import roc_auc_score
 from pachi.datasets.bach import read_bach
 from pachi.slides.pyramid import write_pyramid
 
-CARCINOMAS, MPP = ("in_situ", "invasive"), 0.84
-# Slides, rows, columns, and fields of carcinoma.
-SIZES = {"small": (40, 2, 4, 2), "large": (20, 6, 6, 1)}
+CARCINOMAS, MPP, SIDE = ("in_situ", "invasive"), 0.84, 4
+# By the carcinoma and the side of its square, how many slides.
+KINDS = {("none", 0): 60, **{(name, side): 30 for side in (2, 1) for name in CARCINOMAS}}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -32,26 +32,23 @@ if __name__ == "__main__":
     args = parser.parse_args()
     test = [patch for patch in read_bach(args.bach) if patch.test]
     rng, folder = np.random.default_rng(args.seed), f"assembled-{args.seed}"
-    for size, (slides, rows, columns, lesions) in SIZES.items():
-        for number in range(slides):
-            kind = "none" if number % 2 else CARCINOMAS[number // 2 % 2]
+    for (kind, side), count in KINDS.items():
+        for number in range(count):
             clear = rng.permutation([patch for patch in test if patch.label not in CARCINOMAS])
-            fields = list(clear[: rows * columns])
-            if kind != "none":
-                lesion = rng.permutation([patch for patch in test if patch.label == kind])
-                first = rng.integers((rows - lesions + 1) * columns)
-                fields[first : first + lesions * columns : columns] = lesion[:lesions]
-            if not (path := args.work / folder / f"{size}-{kind}-{number}.svs").exists():
-                write_pyramid(path, mosaic(fields, columns, MPP), MPP)
+            fields = clear[: SIDE**2].reshape(SIDE, SIDE)
+            lesion = rng.permutation([patch for patch in test if patch.label == kind])
+            top, left = rng.integers(SIDE - side + 1, size=2)
+            fields[top : top + side, left : left + side] = lesion[: side**2].reshape(side, side)
+            if not (path := args.work / folder / f"{kind}-{side}-{number}.svs").exists():
+                write_pyramid(path, mosaic(list(fields.flat), SIDE, MPP), MPP)
     snakemake(args.work, slides=folder, results="calls", model=args.model)
-    cohort = read_cohort(args.work / "calls")
-    calls = Counter((*s["slide"].split("-")[:2], s["category"] or s["status"]) for s in cohort)
-    answers = ("normal", "benign", "no_call", *CARCINOMAS)
-    row("Slide", "Carcinoma", *answers)
-    for size in SIZES:
-        for kind in ("none", *CARCINOMAS):
-            row(size, kind, *(calls[size, kind, answer] for answer in answers))
-    for size in SIZES:
-        own = [slide for slide in cohort if slide["slide"].startswith(size)]
-        scored = ["-none-" not in s["slide"] for s in own], [float(s["tumour_score"]) for s in own]
-        print(f"The AUC of tumour_score on {size} slides is {roc_auc_score(*scored):.2f}.")
+    cohort, answers = read_cohort(args.work / "calls"), ("normal", "benign", "no_call", *CARCINOMAS)
+    scores = {}
+    row("Carcinoma", "Fields of it", *answers, "AUC", "Mean `tumour_score`")
+    for kind, side in KINDS:
+        own = [slide for slide in cohort if slide["slide"].startswith(f"{kind}-{side}-")]
+        calls = Counter(slide["category"] or slide["status"] for slide in own)
+        scores[kind] = [float(slide["tumour_score"]) for slide in own]
+        truth = [False] * len(scores["none"]) + [True] * len(own)
+        auc = f"{roc_auc_score(truth, scores['none'] + scores[kind]):.2f}" if side else ""
+        row(kind, side**2, *map(calls.__getitem__, answers), auc, f"{np.mean(scores[kind]):.2f}")

@@ -19,6 +19,8 @@ from pachi._plumbing.files import folder_bytes, read_json, write_json
 from pachi._plumbing.pixels import Array
 from pachi.datasets.images import at_scale, cut_tiles
 from pachi.models.description import Description
+from pachi.models.engines.base import Engine, tiles_in
+from pachi.models.engines.choice import Engines
 from pachi.pipeline.freshness import SlideJob
 from pachi.pipeline.jobs.cohort import write_cohort
 from pachi.pipeline.jobs.report import report_slide
@@ -46,18 +48,18 @@ class _NoOp:
 
     def run(self, batches: Iterable[Array], maps: bool = False) -> Iterator[dict[str, Array]]:
         rng = np.random.default_rng(0)
-        for tiles in batches:
-            parts = [rng.dirichlet(np.ones(classes), len(tiles)) for classes in self._classes]
+        for rows in (len(batch) * tiles_in(batch.shape[2]) for batch in batches):
+            parts = [rng.dirichlet(np.ones(classes), rows) for classes in self._classes]
             yield {
                 "probabilities": np.hstack(parts).astype(np.float32),
-                "evidence": rng.random((len(tiles), self._classes[0], 4, 4), np.float32),
-                "distance": np.ones(len(tiles), np.float32),
+                "evidence": rng.random((rows, self._classes[0], 4, 4), np.float32),
             }
 
 
 def _classify(plan: Plan, jobs: list[SlideJob]) -> None:
-    engine, bar = _NoOp(plan.run.model), tqdm(disable=True)
-    list(score_stores(plan.run, jobs, plan.tile_folder(0), engine, CORES, bar))
+    views: list[Engine] = list(map(_NoOp, plan.run.model.views))
+    engines, bar = Engines(views, views[0]), tqdm(disable=True)
+    list(score_stores(plan.run, jobs, plan.tile_folder(0), engines, CORES, bar))
 
 
 def large_slides(bench: Bench) -> None:

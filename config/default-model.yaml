@@ -5,12 +5,12 @@
 name: default
 labels: ["mixed:ignore", "IDC:ductal_carcinoma", "ILC:lobular_carcinoma"]
 sources:
-  - {name: BACH, kind: bach, path: bach, weight: 47}
-  - {name: BreaKHis, kind: breakhis, path: breakhis/**/100X, weight: 10}
+  - {name: BACH, kind: bach, path: bach, weight: 56}
+  - {name: BreaKHis, kind: breakhis, path: breakhis, weight: 12}
   - name: TCGA
     kind: patches
     path: tcga/labels.csv
-    weight: 16
+    weight: 10
     terms: Crops of TCGA-BRCA, model-labelled from their cell dots (Abousamra et al., ICCV 2021; BSD-3-Clause)
   - name: BCNB
     kind: patches
@@ -23,7 +23,7 @@ sources:
     kind: slides
     path: scans/pancreas-carcinoma.tif
     label: invasive
-    weight: 7
+    weight: 5
     terms: Pathology Atlas (S. Balci and colleagues; MIT)
   - &clear {<<: *scan, name: skin, path: scans/skin.tif, label: normal, weight: 2}
   - {<<: *clear, name: scar, path: scans/scar.tif, weight: 2}
@@ -32,3 +32,8 @@ sources:
   - {<<: *clear, name: lymph nodes, path: scans/lymph-nodes.tif, weight: 3}
   - {<<: *clear, name: appendix, path: scans/appendix.tif, weight: 4}
   - {<<: *clear, name: liver, path: scans/liver.tif, weight: 1}
+  - name: validation
+    kind: slides
+    path: validation/sheet.csv
+    call_only: true
+    terms: Parts of scans of other organs, model-labelled from the diagnoses of the Pathology Atlas (S. Balci and colleagues; MIT)

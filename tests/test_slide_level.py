@@ -243,6 +243,12 @@ def test_pooling_only_the_foci_fills_the_subtype(trained, new, tiny, monkeypatch
     ]
     assert (new["results"] / "pages/n0.html").read_text().count("of the attention<br>") == 2
     assert read_csv(new["results"] / "validation/subtype/counts.csv")[0]["right"] == "4"
+    assert "earlier default model" not in (new["results"] / "index.html").read_text()
+    described = read_description(model).to_json()
+    assert described["pooling"].pop("foci_from") == read_description(tiny["model"]).hash
+    (model / "model.json").write_text(json.dumps(described))  # As format 3 has it.
+    assert run(**new | {"model": model}) == rows
+    assert "earlier default model" in (new["results"] / "index.html").read_text()
 
 
 def test_it_refuses_other_weights_and_uses_that_need_tiles(new, tmp_path):

@@ -78,6 +78,9 @@ def test_training_is_seeded_and_resumes_from_whatever_survived(
     monkeypatch.setattr(features, "open_engines", None)  # Another seed needs no backbone.
     assert read_description(train(options_of(**config, seed=1))).heads_sha256 != first
     assert read_description(tmp_path / "models/custom.1").heads_sha256 == first
+    (tmp_path / "models/custom/README.md").write_text("My notes")
+    train(options_of(**config, seed=1))
+    assert (tmp_path / "models/custom.2/README.md").read_text() == "My notes"
 
 
 def test_retraining_subtypes_keeps_the_category_head(tiny, training, datasets, quick):

@@ -4,11 +4,13 @@ import pytest
 from support import cohort, read_csv, run, started
 from synthetic import write_slide
 
+from pachi._plumbing.versions import versions
 from pachi.datasets.bach import BACH_CLASSES
 from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.discovery import find_slides
 from pachi.errors import InputError
 from pachi.evaluation.comparison import compare
+from pachi.pipeline.jobs import outcomes
 
 OWN = {name: name for name in BACH_CLASSES}
 
@@ -106,3 +108,12 @@ def test_cancers_count_under_their_usual_names_and_runs_can_be_compared(job, tmp
     assert "5 slides are in both; 3 have the same call" in compared
     (line,) = (line for line in compared.splitlines() if line.startswith("Tumour found"))
     assert line.split()[2:6] == ["0.67", "0.00", "-0.67", "(-1.00"]
+
+
+def test_the_methods_cite_the_libraries_that_made_the_stores(job, monkeypatch):
+    write_slide(job["slides"] / "a.svs")
+    with monkeypatch.context() as patch:
+        patch.setattr(outcomes, "versions", lambda: versions() | {"zarr": "0.0.7"})
+        run(**job)
+    run(**job, min_area_mm2=0.3)
+    assert "zarr 0.0.7," in " ".join((job["results"] / "methods.txt").read_text().split())

@@ -1,5 +1,6 @@
 """A model on its way to being saved."""
 
+import filecmp
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
@@ -47,13 +48,10 @@ class Draft:
 
 def _keep_earlier(folder: Path, new: Path) -> None:
     """Results may rest on the model that had this name, so it moves to `<name>.1` and so on."""
-    earlier = folder / DESCRIPTION_FILE
-    if not folder.exists():
+    files = (path for path in folder.rglob("*") if path.is_file())
+    twins = ((path, new / path.relative_to(folder)) for path in files)
+    if all(twin.is_file() and filecmp.cmp(path, twin, shallow=False) for path, twin in twins):
         return
-    if earlier.is_file() and earlier.read_bytes() == (new / DESCRIPTION_FILE).read_bytes():
-        ours = {path.relative_to(new) for path in new.rglob("*")}
-        if all(path.relative_to(folder) in ours for path in folder.rglob("*")):
-            return
     names = (folder.with_name(f"{folder.name}.{number}") for number in count(1))
     kept = folder.rename(next(path for path in names if not path.exists()))
     log.info("The earlier model of that name is kept as %s.", kept)

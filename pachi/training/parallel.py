@@ -41,6 +41,12 @@ def is_whole(path: Path) -> bool:
         return False
 
 
+def _can_fork() -> bool:
+    """Where PyTorch sees any device, a forked child can neither go backward nor step with Adam."""
+    has_plugin = hasattr(torch, torch._C._get_privateuse1_backend_name())
+    return not (torch.accelerator.is_available() or has_plugin)
+
+
 def run_fits(
     fits: Sequence[tuple[str, Fit]],
     run: Callable[[Fit], dict[str, Tensor]],
@@ -61,9 +67,7 @@ def run_fits(
             save_file(tensors, partial)
 
     if missing := [key for key in by_key if not is_whole(paths[key])]:
-        # Once PyTorch sees a GPU, a forked child can neither go backward nor take a step of Adam.
-        workers = 1 if torch.accelerator.is_available() else workers
-        done = forked_map(run_and_save, missing, min(workers, len(missing)))
+        done = forked_map(run_and_save, missing, min(workers, len(missing)) if _can_fork() else 1)
         for _ in progress("Fitting", "heads", done, len(missing)):
             pass
     return [load_file(paths[key]) for key, _ in fits]

@@ -14,6 +14,7 @@ from pachi.datasets.breakhis import read_breakhis
 from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.fingerprint import content_id
 from pachi.datasets.patch import Patch
+from pachi.datasets.spelling import group_key
 from pachi.errors import InputError, refuse
 from pachi.models.backbone import has_tokens
 from pachi.models.description import (
@@ -97,7 +98,8 @@ def _trained_on(
     slides = [slide for source in sources if source.kind == "slides" for slide in source.slides()]
     patients = [patch.patient for patch in patches if patch.source in own]
     earlier = (base and base.trained_on) or TrainedOn(salt, [])
-    return earlier.including(map(content_id, slides), [*patients, *(s.patient for s in slides)])
+    patients += [slide.patient for slide in slides]
+    return earlier.including(map(content_id, slides), [*patients, *map(group_key, patients)])
 
 
 def _base_parts(options: TrainingOptions, trainer: Trainer) -> list[Part]:
