@@ -272,7 +272,7 @@ def test_a_batch_that_overflows_is_redone_exactly():
 @pytest.mark.parametrize("engine", ["auto", "tuned"])
 def test_the_gpu_agrees_with_the_cpu(engine):
     tiles = cut_tiles(sample_picture())
-    expected = pachi.load_model(device="cpu").predict(tiles)
+    expected = pachi.load_model(device="cpu", engine="torch").predict(tiles)
     np.testing.assert_allclose(
         pachi.load_model(device="cuda", engine=engine).predict(tiles), expected, atol=0.02
     )

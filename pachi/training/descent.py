@@ -1,7 +1,7 @@
 """The whole network in training, and its steps of gradient descent."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from pachi.training.recipes import Recipe
 CHECKPOINT_SECONDS = 120
 MAX_GRADIENT_NORM = 2.0
 SCORED_AT_ONCE = {"cpu": 16, "cuda": 128}
+TEACHER_SHARE = 0.6  # Of what a tile is taught to be. The rest is its label.
 SHOWN_STEPS = 20  # The loss that is shown is their mean.
 
 
@@ -54,11 +55,20 @@ class Network(nn.Module):
             maps: Tensor = self.backbones(images)
         return maps.float()
 
-    def loss(self, tiles: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    def loss(
+        self, tiles: Tensor, labels: Tensor, smoothing: float, teacher: "Network | None" = None
+    ) -> Tensor:
+        tiles, labels = (
+            own.to(self.head.mean.device, non_blocking=True) for own in (tiles, labels)
+        )
         maps = self.maps(tiles)
         logits = torch.cat([self.head(maps), self.probe(maps.mean(dim=(2, 3)))])
-        truth = labels.to(logits.device, non_blocking=True).repeat(2)
-        return functional.cross_entropy(logits, truth, label_smoothing=smoothing)
+        truth = functional.one_hot(labels, logits.shape[1]) * (1 - smoothing)
+        truth += smoothing / logits.shape[1]
+        if teacher:
+            with torch.no_grad():
+                truth.lerp_(teacher.eval().head(teacher.maps(tiles)).softmax(dim=1), TEACHER_SHARE)
+        return functional.cross_entropy(logits, truth.repeat(2, 1))
 
     @torch.inference_mode()
     def score(self, images: Iterable[Array]) -> tuple[Tensor, Tensor]:
@@ -86,8 +96,12 @@ def descend(
     checkpoint: Path,
     title: str,
     loaders: int,
+    teachers: Sequence[Network] = (),
 ) -> None:
-    """AdamW for one cycle. A killed run goes on from ``checkpoint``, to the same result."""
+    """AdamW for one cycle. A later run goes on from ``checkpoint``, to the same result.
+
+    ``teachers`` take turns, which teaches their mean at the cost of one.
+    """
     parts = network.backbones, nn.ModuleList([network.head, network.probe])
     groups = [[values for values in part.parameters() if values.requires_grad] for part in parts]
     optimiser = torch.optim.AdamW(
@@ -109,7 +123,8 @@ def descend(
         bar.update(left.start)
         for step, (tiles, labels) in zip(left, loader, strict=True):
             torch.manual_seed(step)  # For dropout.
-            loss = network.loss(tiles, labels, recipe.label_smoothing)
+            teacher = teachers[step % len(teachers)] if teachers else None
+            loss = network.loss(tiles, labels, recipe.label_smoothing, teacher)
             optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_([*groups[0], *groups[1]], MAX_GRADIENT_NORM)
@@ -120,7 +135,7 @@ def descend(
                 bar.set_postfix(loss=f"{torch.stack(losses).mean():.2f}", refresh=False)
                 losses.clear()
             bar.update()
-            if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+            if step + 1 == steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                 with atomic_write(checkpoint) as partial:
                     torch.save({name: part.state_dict() for name, part in state.items()}, partial)
                 saved_at = time.monotonic()
