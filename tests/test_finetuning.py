@@ -80,7 +80,7 @@ def test_a_killed_finetuning_resumes_to_the_same_model(config, tmp_path, monkeyp
 
     def dying(*arguments, **options):
         steps.append(None)
-        if len(steps) == 10:
+        if len(steps) == 12:
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
@@ -89,7 +89,7 @@ def test_a_killed_finetuning_resumes_to_the_same_model(config, tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         train(options)
     assert read_description(train(options)) == expected
-    assert len(steps) == 3 + 3 + 6 + 1
+    assert len(steps) == 3 * 3 + 6 + 1
 
 
 def test_finetuning_can_start_from_a_model(finetuned, config, tmp_path):
@@ -124,7 +124,7 @@ def test_one_slide_corrects_a_model_which_keeps_its_other_classes(tiny, tmp_path
     assert "before it was corrected" in (tmp_path / "after/pages/b.html").read_text()
 
 
-def test_sources_count_by_their_weights_and_laboratories_are_held_out_whole(tmp_path):
+def test_sources_count_by_their_weights(tmp_path):
     def patches(source, labels, site=""):
         for number, label in enumerate(labels):
             path = tmp_path / f"{source}{site}{number}"
@@ -136,19 +136,15 @@ def test_sources_count_by_their_weights_and_laboratories_are_held_out_whole(tmp_
     examples = Examples(own, list("abc"), {"own": 6, "other": 3, "atlas": 1})
     assert examples.chances[:10] == pytest.approx([0.2 / 6] * 6 + [0.1] * 4)
     assert examples.chances[10:14].sum() == pytest.approx(0.3)
-    folds = examples.folds(2, 0, by_laboratory=True)
-    assert set(folds[:10]) == {0, 1}  # It alone has the class c.
-    assert len(set(folds[10:14])) == 1
-    assert (folds[14::2] == folds[15::2]).all()
 
 
-def test_a_large_laboratory_in_one_fold_does_not_push_the_other_sources_out(tmp_path):
+def test_each_source_is_spread_over_the_folds(tmp_path):
     patches = []
     for source, labels in (("own", "abc" * 10), ("large", "ab" * 30)):
         for number, label in enumerate(labels):
             (path := tmp_path / f"{source}{number}").write_text(path.name)
             patches.append(Patch(path, label, path.name, source=source))
-    folds = Examples(patches, list("abc"), {"own": 1, "large": 1}).folds(2, 0, by_laboratory=True)
+    folds = Examples(patches, list("abc"), {"own": 1, "large": 1}).folds(2, 0)
     assert np.bincount(folds[:30]).tolist() == [15, 15]
 
 

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import pachi
+from pachi.datasets.reviews import read_reviews, slide_reviews
 from pachi.models.attention import load_attention
 from pachi.models.description import read_description
 from pachi.models.heads import load_heads
 from pachi.reports.summary import summarise
+from pachi.store.embeddings import Embeddings, made_with
 from pachi.store.predictions import Predictions
 from pachi.store.results import SlideResult
 
@@ -75,3 +77,19 @@ def test_a_slide_level_model_of_format_3_gives_the_logits_that_it_gave():
     assert [*logits, *attention] == pytest.approx(
         [-4.2738, -4.7214, 0.4443, 0.2799, 0.2758], abs=1e-4
     )
+
+
+def test_embeddings_of_format_1_open_whole():
+    path = STORE.with_name("format-1-embeddings.h5")
+    assert Embeddings(path).read().ravel().tolist() == pytest.approx(np.linspace(-2, 2, 12))
+    checksums, mpp = made_with(path)
+    assert ([checksum[:8] for checksum in checksums], mpp) == (["0f5db562", "57b02691"], 1.3)
+
+
+def test_the_first_reviews_file_opens_whole():
+    first, focus, last = reviews = read_reviews(STORE.with_name("format-1-reviews.csv"))
+    assert (first.slide, first.called, first.label) == ("007", "no_call", "normal")
+    assert (focus.focus, focus.x, focus.mpp) == ("1", "112", "0.5")
+    assert focus.note == '=UDH, "florid"\n2 µm'
+    assert focus.outline == "POLYGON ((0 0, 224 0, 224 224, 0 224, 0 0))"
+    assert slide_reviews(reviews) == {"007": last}
