@@ -5,7 +5,6 @@ starts from the mean of their weights, and learns from all the labels and from w
 """
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -73,22 +72,20 @@ def _fit(
     def batches(fold: int) -> Batches:
         return Batches(examples, folds != fold, fields, recipe.batch_size, [seed, fold])
 
-    def learn(
-        network: Network, fold: int, length: int, own: Recipe, teachers: Sequence[Network] = ()
-    ) -> None:
+    def learn(network: Network, fold: int, own: Recipe, teachers: Sequence[Network] = ()) -> None:
         view, checkpoint = (
             "Wide" if trainer.view.is_wide else "Close",
             folder / f"{fold}.checkpoint",
         )
         title = f"{view} view, {'final' if teachers else f'trial {fold + 1} of {TRIALS}'}"
-        descend(network, batches(fold), length, own, checkpoint, title, loaders, teachers)
+        descend(network, batches(fold), steps, own, checkpoint, title, loaders, teachers)
 
     with torch.no_grad():
         pooled = [start.maps(batches(TRIALS)[n][0]).mean(dim=(2, 3)) for n in range(MOMENT_BATCHES)]
     start.head.mean, start.head.spread = moments_of(torch.cat(pooled))
     trials, scored = [copy.deepcopy(start) for _ in range(TRIALS)], []
     for fold, network in enumerate(trials):
-        learn(network, fold, math.ceil(steps / 2), recipe)
+        learn(network, fold, recipe)
         if unseen := np.flatnonzero(folds == fold).tolist():
             images = progress("Scoring", "images", unseen)
             scored.append(network.score(cut_tiles(fields.get(n).rgb) for n in images))
@@ -96,7 +93,7 @@ def _fit(
     start.load_state_dict({name: sum(own[name] for own in states) / TRIALS for name in states[0]})
     rates = recipe.learning_rate / 2, recipe.backbone_learning_rate / 2
     gentler = replace(recipe, learning_rate=rates[0], backbone_learning_rate=rates[1])
-    learn(start, TRIALS, steps, gentler, trials)
+    learn(start, TRIALS, gentler, trials)
     return dict(zip(("logits", "tiles"), map(torch.cat, zip(*scored, strict=True)), strict=True))
 
 
