@@ -89,7 +89,7 @@ def test_a_killed_finetuning_resumes_to_the_same_model(config, tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         train(options)
     assert read_description(train(options)) == expected
-    assert len(steps) == 4 * 6 + 1
+    assert len(steps) == 3 * 6 + 4 + 1
 
 
 def test_finetuning_can_start_from_a_model(finetuned, config, tmp_path):

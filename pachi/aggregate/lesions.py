@@ -20,6 +20,12 @@ from pachi.models.rules import CallRule, LesionFit
 
 # Masses and areas count by their logarithms. Well below these, they count as nothing.
 LEAST_MASS_MM2, LEAST_TISSUE_MM2 = 0.01, 10.0
+MISS_COST = 2  # Of a tumour that is cleared, in false alarms.
+
+
+def called_from(max_risk: float) -> float:
+    """The probability of tumour from which a slide is called so."""
+    return max(max_risk, 1 - MISS_COST * max_risk)
 
 
 def lesion_features(tiles: TileMap, levels: Sequence[float]) -> Array:
@@ -79,8 +85,8 @@ class LesionCaller:
         if score < risk:
             return called(0, first)
         reason = f"The probability of {' or '.join(rule.tumour)} is {score:.0%}"
-        if score < 1 - risk:
-            reason += f": a call needs under {risk:.0%}, or {1 - risk:.0%} or more."
+        if score < called_from(risk):
+            reason += f": a call needs under {risk:.0%}, or {called_from(risk):.0%} or more."
         elif large_enough(tiles, tumour >= rule.confidence[-1], rule) is None:
             reason += ", but too few tiles meet min_confidence, min_area_mm2 and min_fraction."
         else:
@@ -93,6 +99,6 @@ class LesionCaller:
             "Logistic models gave each slide's probabilities, from the mass of its largest "
             "connected lesions and the area of its other tissue. A slide was cleared if its "
             f"probability of {' or '.join(rule.tumour)} was under {risk:g}, and called so from "
-            f"{1 - risk:g}"
+            f"{called_from(risk):g}"
             + (f" if {area_test(rule)}." if rule.min_area_mm2 or rule.min_fraction else ".")
         )

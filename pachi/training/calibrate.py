@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.lesions import asked_among, lesion_features
+from pachi.aggregate.lesions import MISS_COST, asked_among, called_from, lesion_features
 from pachi.aggregate.tiles import TileMap
 from pachi.models.rules import CallRule, LesionFit
 
@@ -17,8 +17,9 @@ FOCUS_CONFIDENCE = 0.5
 CERTAIN_AREA_TILES = 48  # It only caps a `min_fraction` that a user sets.
 WEIGHT_PENALTY = 0.01
 REAL_SLIDE_WEIGHT = 20  # In assembled slides.
-ERROR_COST = 5  # Of a call that is wrong about tumour, in slides left for review.
-RISKS = [percent / 100 for percent in range(5, 26)]
+ERROR_COST = 5  # Of a false alarm, in slides left for review.
+# Where several cost the same, the one that exact probabilities would ask for comes first.
+RISKS = sorted((n / 100 for n in range(5, 21)), key=lambda r: abs(r - 1 / (MISS_COST * ERROR_COST)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _outcomes(scores: Array, is_tumour: Array, risk: float) -> dict[str, float]:
     return {
         f"{name}_{answer}": round(float(given[among].mean()), 3)
         for name, among in (("tumour", is_tumour), ("others", ~is_tumour))
-        for answer, given in (("called", scores >= 1 - risk), ("cleared", scores < risk))
+        for answer, given in (("called", scores >= called_from(risk)), ("cleared", scores < risk))
         if among.any()
     }
 
@@ -84,8 +85,8 @@ def fit_call(
     is_tumour = labels >= first_tumour
 
     def cost(risk: float) -> float:
-        called, cleared = scores >= 1 - risk, scores < risk
-        wrong = np.where(is_tumour, cleared, called)
+        called, cleared = scores >= called_from(risk), scores < risk
+        wrong = np.where(is_tumour, MISS_COST * cleared, called)
         return float(weights @ (ERROR_COST * wrong + ~(called | cleared)))
 
     risk = min(RISKS, key=cost)

@@ -91,7 +91,6 @@ class Network(nn.Module):
 def descend(
     network: Network,
     batches: Batches,
-    steps: int,
     recipe: Recipe,
     checkpoint: Path,
     title: str,
@@ -102,6 +101,8 @@ def descend(
 
     ``teachers`` take turns, which teaches their mean at the cost of one.
     """
+    steps = recipe.steps
+    assert steps
     parts = network.backbones, nn.ModuleList([network.head, network.probe])
     groups = [[values for values in part.parameters() if values.requires_grad] for part in parts]
     optimiser = torch.optim.AdamW(

@@ -5,6 +5,7 @@ starts from the mean of their weights, and learns from all the labels and from w
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -59,13 +60,23 @@ def _pretrained(trainer: Trainer, recipe: Recipe, classes: int, head: SwinHead |
     )
 
 
+def _gentler(recipe: Recipe) -> Recipe:
+    """For the final network, which starts from what the trials have learnt."""
+    assert recipe.steps
+    return replace(
+        recipe,
+        steps=math.ceil(2 * recipe.steps / 3),
+        learning_rate=recipe.learning_rate / 2,
+        backbone_learning_rate=recipe.backbone_learning_rate / 2,
+    )
+
+
 def _fit(
     start: Network, trainer: Trainer, examples: Examples, folds: Array, recipe: Recipe, folder: Path
 ) -> dict[str, Tensor]:
     """Make ``start`` the final network. Returns the trials' logits, for one fold after another."""
     cores, seed = usable_cores(trainer.compute.threads), trainer.seed
-    fields, steps = Fields(examples.patches, trainer.view, cores), recipe.steps
-    assert steps
+    fields = Fields(examples.patches, trainer.view, cores)
     # On a CPU, the network's own threads fill the cores.
     loaders = cores - 1 if start.head.mean.is_cuda else 0
 
@@ -78,7 +89,7 @@ def _fit(
             folder / f"{fold}.checkpoint",
         )
         title = f"{view} view, {'final' if teachers else f'trial {fold + 1} of {TRIALS}'}"
-        descend(network, batches(fold), steps, own, checkpoint, title, loaders, teachers)
+        descend(network, batches(fold), own, checkpoint, title, loaders, teachers)
 
     with torch.no_grad():
         pooled = [start.maps(batches(TRIALS)[n][0]).mean(dim=(2, 3)) for n in range(MOMENT_BATCHES)]
@@ -91,9 +102,7 @@ def _fit(
             scored.append(network.score(cut_tiles(fields.get(n).rgb) for n in images))
     states = [network.state_dict() for network in trials]
     start.load_state_dict({name: sum(own[name] for own in states) / TRIALS for name in states[0]})
-    rates = recipe.learning_rate / 2, recipe.backbone_learning_rate / 2
-    gentler = replace(recipe, learning_rate=rates[0], backbone_learning_rate=rates[1])
-    learn(start, TRIALS, gentler, trials)
+    learn(start, TRIALS, _gentler(recipe), trials)
     return dict(zip(("logits", "tiles"), map(torch.cat, zip(*scored, strict=True)), strict=True))
 
 

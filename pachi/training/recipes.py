@@ -21,7 +21,7 @@ class Recipe:
     backbone_learning_rate: float = 0.0
     frozen_share: float = 1.0  # Of a backbone's layers, from the first.
     batch_size: int = 16  # Tiles in a step of fine-tuning.
-    steps: int | None = None  # Of each network in fine-tuning, in place of its epochs.
+    steps: int | None = None  # Of each trial in fine-tuning, in place of its epochs.
 
 
 PAPER_IMAGES = 1500
