@@ -179,6 +179,7 @@ def test_a_correction_changes_the_validation_and_trains_a_model(done, tiny, widt
         page.keyboard.press("n")
         expect(page.locator("h1")).to_have_text("b")
         expect(page.locator("#places")).to_have_text("The whole slide")
+        assert not cohort(results)["a"]["review"]  # The next slide waited for no table.
         page.locator("#map").click(button="right")
         page.get_by_role("button", name="normal", exact=True).click()
         expect(page.get_by_role("status")).to_have_text("Saved as normal.")

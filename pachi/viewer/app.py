@@ -65,7 +65,8 @@ def _result_file(cohort: Cohort, name: str) -> Path | None:
     )
     is_figure = path.parent == layout.root / "validation" and path.suffix in _VALIDATION_SUFFIXES
     if is_figure or path in layout.cohort_files.values():
-        cohort.refresh()
+        if path != layout.cohort_files["script"]:  # Every slide's page waits for that.
+            cohort.refresh()
     elif not of_a_slide:
         return None
     is_inside = path.resolve() == layout.root.resolve() / name
