@@ -109,7 +109,9 @@ def test_the_focus_is_listed_measured_and_outlined(results):
     assert (focus["slide"], focus["focus"], focus["category"]) == ("007", "1", "invasive")
     assert shapely.box(*LEVEL0).contains(shapely.Point(int(focus["x"]), int(focus["y"])))
     assert float(focus["area_mm2"]) == pytest.approx(4 * (TILE * MPP / 1000) ** 2, rel=0.05)
-    assert (slide["tumour_score"], slide["tumour_mm2"]) == (focus["score"], focus["area_mm2"])
+    assert slide["tumour_mm2"] == focus["area_mm2"]
+    tumour = float(slide["prob_in_situ"]) + float(slide["prob_invasive"])
+    assert float(slide["tumour_score"]) == pytest.approx(tumour, abs=2e-4)
     assert float(slide["tumour_fraction"]) == pytest.approx(4 / 15, rel=0.05)
     assert slide["min_area_mm2"] == "0.125"  # The user's, and not the model's.
     drawn = json.loads((results / "qupath/007.geojson").read_text())["features"][0]

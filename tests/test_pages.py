@@ -3,7 +3,7 @@
 import pytest
 from browser import browser_page, needs_chromium
 from playwright.sync_api import expect
-from support import read_csv, run
+from support import cohort, read_csv, run
 from synthetic import write_slide
 
 NASTY = "<script>alert(1)</script>"
@@ -45,7 +45,8 @@ def test_no_page_holds_a_file_name_or_a_guess_at_a_subtype(results):
     text = "".join(path.read_text() for path in pages)
     assert "Jane-Roe" not in text
     assert "John-Doe" not in text
-    assert "likeliest" not in text
+    row = cohort(results)[NASTY]
+    assert (row["subtype_top"] in text) == (row["subtype"] == row["subtype_top"])
 
 
 def test_slides_without_a_patient_are_not_merged_and_can_be_traced(results):

@@ -28,9 +28,13 @@ LEARNING_RATE = 1e-3
 ANCHOR_WEIGHT = 1.0
 
 
-def _as_maps(anchors: Tensor) -> Tensor:
-    """An anchor is a map's mean or, up to format 3, the means of its 2 x 2 patches."""
-    return functional.interpolate(anchors, MAP_SIDE + 1)[..., :MAP_SIDE, :MAP_SIDE]
+def _as_maps(anchors: Tensor, like: Tensor) -> Tensor:
+    """An anchor is a map's mean or, up to format 3, the means of its 2 x 2 patches.
+
+    It borrows the finer detail of ``like``, or the head would tell it from a tile by its evenness.
+    """
+    shift = anchors - functional.adaptive_avg_pool2d(like, anchors.shape[-1])
+    return like + functional.interpolate(shift, MAP_SIDE + 1)[..., :MAP_SIDE, :MAP_SIDE]
 
 
 def correct(
@@ -49,7 +53,6 @@ def correct(
         torch.manual_seed(trainer.seed)
         rng = np.random.default_rng([trainer.seed, member])
         kept = copy.deepcopy(members[member]).requires_grad_(False)
-        said = torch.cat([kept(_as_maps(part)) for part in heads.anchors.split(BATCH)]).softmax(1)
         head = Standardised(kept, heads.training_mean, heads.training_std, recipe, True).eval()
         optimiser = torch.optim.Adam(head.tied.parameters(), LEARNING_RATE)
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
@@ -58,16 +61,14 @@ def correct(
         for maps, truth in zip(
             MapReader().batches([tile for tile, _ in rows]), labels, strict=True
         ):
-            held = torch.randint(len(said), (BATCH,))
+            held = _as_maps(heads.anchors[torch.randint(len(heads.anchors), (len(maps),))], maps)
+            with torch.no_grad():
+                said = members[member](held).softmax(dim=1)
             loss = functional.cross_entropy(
                 head(maps), truth, label_smoothing=recipe.label_smoothing
             )
             optimiser.zero_grad()
-            (
-                loss
-                + ANCHOR_WEIGHT
-                * functional.cross_entropy(head(_as_maps(heads.anchors[held])), said[held])
-            ).backward()
+            (loss + ANCHOR_WEIGHT * functional.cross_entropy(head(held), said)).backward()
             optimiser.step()
             schedule.step()
         return head.folded().state_dict()
