@@ -1,7 +1,6 @@
 """What the benchmarks share: slides assembled from BACH's fields, and timing a whole command."""
 
 import csv
-import os
 import subprocess
 import sys
 import time
@@ -14,12 +13,13 @@ import numpy as np
 import psutil
 
 from pachi._plumbing.pixels import Array, resample
+from pachi._plumbing.processes import usable_cores
 from pachi.datasets.bach import BACH_FIELD_UM
 from pachi.datasets.images import load_image
 from pachi.datasets.patch import Patch
 
 ROOT = Path(__file__).resolve().parents[1]
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 GLASS = 243
 
 

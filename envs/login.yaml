@@ -4,7 +4,7 @@ name: pachi-login
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.14
   - conda>=24.7
   - pip
   - pip:

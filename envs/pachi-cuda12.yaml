@@ -2,7 +2,7 @@
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.14
   - pip
   # For tiatoolbox, whose OpenCV needs libGL and GLib, and whose JP2 reader needs OpenJPEG.
   - libgl=1.7
@@ -36,7 +36,7 @@ dependencies:
       - scikit-learn==1.8.0
       - scipy==1.17.0
       - shapely==2.1.2
-      - simplejpeg==1.9.0
+      - simplejpeg==1.10.1
       - tiatoolbox==2.1.3
       - tifffile==2026.2.24
       - timm==1.0.27
@@ -44,6 +44,6 @@ dependencies:
       - torchvision==0.25.0
       - tqdm==4.68.4
       - transformers==5.14.0
-      - waitress==3.1.0
+      - waitress==3.1.1
       - xstatic-leaflet==1.9.3.0
       - zarr==3.1.6

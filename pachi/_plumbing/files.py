@@ -61,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in one of our own records; empty if that is missing or was cut short."""
     try:
         return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, TypeError, ValueError):
+    except FileNotFoundError, NotADirectoryError, IsADirectoryError, TypeError, ValueError:
         return {}
 
 

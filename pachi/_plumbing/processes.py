@@ -14,12 +14,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any
 
 from pachi.errors import JobError, PachiError, disk_error
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _FORK = multiprocessing.get_context("fork")
 _PR_SET_PDEATHSIG = 1
@@ -29,7 +26,7 @@ _inherited: Callable[[Any], Any]
 
 def usable_cores(threads: int | None = None) -> int:
     """``threads``, or fewer if this process may not run on that many cores."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return max(1, min(threads or cores, cores))
 
 
@@ -49,7 +46,7 @@ def _call_inherited(item: Any) -> Any:
     return _inherited(item)
 
 
-def run_ahead(
+def run_ahead[Item, Result](
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
     """Like ``pool.map``, but with at most ``ahead`` results waiting, so memory stays flat."""
@@ -66,7 +63,7 @@ def run_ahead(
             future.cancel()
 
 
-def forked_map(
+def forked_map[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int, fork_one: bool = False
 ) -> Iterator[Result]:
     """``map`` over long-lived children. ``function`` is inherited, so it need not pickle.
@@ -119,7 +116,7 @@ def _answer(function: Callable[[Any], Any], item: Any, parent: Connection) -> No
         parent.send(as_pachi_error(error))
 
 
-def isolated_map(
+def isolated_map[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[tuple[Item, Result | PachiError | Crash]]:
     """Give each item a child of its own, and yield the outcomes as they come."""
@@ -161,7 +158,7 @@ def _send_all(produce: Callable[[], Iterable[Any]], parent: Connection) -> None:
 
 
 @contextmanager
-def in_background(produce: Callable[[], Iterable[Item]]) -> Iterator[Iterator[list[Item]]]:
+def in_background[Item](produce: Callable[[], Iterable[Item]]) -> Iterator[Iterator[list[Item]]]:
     """Run ``produce`` in a child. Each list holds all that it has given since the list before."""
     reader, writer = _FORK.Pipe(duplex=False)
     child = _FORK.Process(target=_send_all, args=(produce, writer))

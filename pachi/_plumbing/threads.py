@@ -3,15 +3,11 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 import dask.threaded
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def in_parallel(
+def in_parallel[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> list[Result]:
     """One dask task an item. They start in the order given, which keeps reads in file order."""

@@ -53,7 +53,7 @@ def image_field_um(patch: Patch) -> tuple[float, float]:
     try:
         with Image.open(patch.path) as image:
             return field_um(patch, image.size)
-    except (OSError, Image.DecompressionBombError):
+    except OSError, Image.DecompressionBombError:
         return math.inf, math.inf
 
 

@@ -62,7 +62,7 @@ class Row:
             try:
                 if (path := self.sheet.parent / Path(spelling).expanduser()).exists():
                     return path.absolute()
-            except (OSError, RuntimeError, ValueError):
+            except OSError, RuntimeError, ValueError:
                 continue
         if text and (column == "path" or text.casefold() not in NOT_GIVEN):
             problems.append(self.problem(f"{column} {text!r} does not exist, seen from the sheet."))

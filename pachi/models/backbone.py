@@ -156,7 +156,7 @@ class Backbone(nn.Module):
             self.register_buffer("pooling", _area_weights(self._maps(features).shape[-1]), False)
             self.channels = self._with_embedding(features).shape[1]
 
-    def train(self, mode: bool = True) -> "Backbone":
+    def train(self, mode: bool = True) -> Backbone:
         """Frozen means that batch statistics stay fixed too."""
         return super().train(False)
 

@@ -58,7 +58,7 @@ class TrainedOn:
         names += [f"patient {patient.casefold()}" for patient in patients if patient]
         return {digest(self.salt, name) for name in set(names)}
 
-    def including(self, contents: Iterable[str], patients: Iterable[str]) -> "TrainedOn":
+    def including(self, contents: Iterable[str], patients: Iterable[str]) -> TrainedOn:
         """``contents`` are slides' ``content_id``."""
         return TrainedOn(self.salt, sorted({*self.hashes, *self._hashes(contents, patients)}))
 
@@ -87,7 +87,7 @@ class Description:
     wide: Wide | None = None
 
     @property
-    def views(self) -> list["Description"]:
+    def views(self) -> list[Description]:
         """Each network as a model of its own, the close one first. The last has every task."""
         if not (self.wide and self.mpp):
             return [self]

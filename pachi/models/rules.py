@@ -35,7 +35,7 @@ class CallRule:
     subtype_confidence: dict[str, float | None] = field(default_factory=dict)
     fit: LesionFit | None = None
 
-    def overridden(self, thresholds: Mapping[str, float | None]) -> "CallRule":
+    def overridden(self, thresholds: Mapping[str, float | None]) -> CallRule:
         """With those of the user's THRESHOLDS that are set, each exactly as it was set."""
         given = {name: value for name, value in thresholds.items() if value is not None}
         # A tile that is confident is suspicious too, so the one that is not set gives way.
@@ -90,7 +90,7 @@ class Pooling:
     min_confidence: float | None  # From which a class is named. None if that was never reliable.
     foci_from: str | None = None  # The hash of the default model whose foci it was trained on.
 
-    def overridden(self, thresholds: Mapping[str, float | None]) -> "Pooling":
+    def overridden(self, thresholds: Mapping[str, float | None]) -> Pooling:
         given = thresholds.get("min_confidence")
         return self if given is None else replace(self, min_confidence=given)
 

@@ -45,7 +45,7 @@ class SlideJob:
         return self.slide.id
 
 
-def classifying_run(settings: Settings, number: int) -> "RunConfig":
+def classifying_run(settings: Settings, number: int) -> RunConfig:
     """With the model that ``settings`` name, provided that it can call slides."""
     model = read_description(settings.model_folder)
     if model.pooling and model.pooling.tumour_only:
@@ -108,7 +108,7 @@ class RunConfig:
         """The model that needs the slides' embeddings."""
         return self.model if self.model.pooling else self.subtype_model
 
-    def with_backbones(self, backbones: dict[str, str]) -> "RunConfig":
+    def with_backbones(self, backbones: dict[str, str]) -> RunConfig:
         return replace(self, model=replace(self.model, backbones=backbones))
 
     @cached_property

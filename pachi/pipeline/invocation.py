@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from pachi.config import PROJECT, Settings, defaults, load_settings
 from pachi.errors import PachiError, naming_disk_errors
@@ -15,11 +15,10 @@ from pachi.store.layout import Layout
 
 log = logging.getLogger(__name__)
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def stops_cleanly(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def stops_cleanly[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Users' mistakes get their message. Snakemake would add a traceback to any other exception."""
 
     @wraps(function)

@@ -86,7 +86,7 @@ def _validations(
     patients: list[dict[str, Any]],
     models: tuple[Description, Description | None],
     rule: Rule,
-) -> dict[str, "Validation"]:
+) -> dict[str, Validation]:
     """By task. A slide that a model was trained on would flatter it, and is left out."""
     unlabelled = {"truth": "", "subtype_truth": ""}
     rows = [row | unlabelled if row["trained_on"] else row for row in rows]

@@ -72,7 +72,7 @@ def write_cohort_page(
     rows: list[Row],
     sheet_columns: list[str],
     patients: list[Row],
-    validations: "dict[str, Validation]",
+    validations: dict[str, Validation],
     notes: list[str],
 ) -> None:
     classes, files = model.tasks[CATEGORY].classes, layout.cohort_files

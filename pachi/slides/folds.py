@@ -117,7 +117,7 @@ def find_folds(overview: Array, tissue: Array, glass: Array, read: Read) -> Arra
             # Whole tiles, with room for the sides.
             ends = np.array([(span.start, span.stop) for span in spans[number - 1]])
             first, last = (np.add(ends, (-_SIDE_PX, _SIDE_PX + MASK_PX)).clip(0) // MASK_PX).T
-            box = tuple(map(slice, first * MASK_PX, last * MASK_PX))
+            box = tuple(map(slice, first * MASK_PX, last * MASK_PX, strict=True))
             band = bands[box] == number
             if _is_fold(band, overview[box], tissue[box], first, glass, read):
                 folds[box] |= band

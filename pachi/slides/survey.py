@@ -45,7 +45,7 @@ class GridReader:
                 profile = ImageCms.ImageCmsProfile(io.BytesIO(source.icc_profile))
                 srgb, shared = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE
                 self._to_srgb = ImageCms.buildTransform(profile, srgb, "RGB", "RGB", flags=shared)
-            except (OSError, ImageCms.PyCMSError):
+            except OSError, ImageCms.PyCMSError:
                 pass  # Scanners do embed stubs. The stain fit does not depend on a profile.
 
     def as_scanned(self, box_level0: Box, size: tuple[int, int]) -> Array:

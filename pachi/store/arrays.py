@@ -16,7 +16,7 @@ from pachi.store.layout import STORE_FORMAT_VERSION, data_bytes, is_whole, store
 
 def create_array(
     group: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, rows: int, compress: bool
-) -> "zarr.Array[Any]":
+) -> zarr.Array[Any]:
     """An array in chunks of ``rows``. Every chunk is written: zarr reads a missing one as black."""
     return group.create_array(
         name,

@@ -62,7 +62,7 @@ def made_with(path: Path) -> tuple[list[str], float] | None:
     try:
         with h5py.File(path, "r", locking=False) as file:
             return list(file["features"].attrs["sha256"]), file["coords"].attrs["model_mpp"].item()
-    except (OSError, KeyError):
+    except OSError, KeyError:
         return None
 
 

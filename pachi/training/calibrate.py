@@ -31,7 +31,7 @@ class Known:
     is_real: bool
 
     @classmethod
-    def of(cls, tiles: TileMap, label: int, is_real: bool = False) -> "Known":
+    def of(cls, tiles: TileMap, label: int, is_real: bool = False) -> Known:
         return cls(lesion_features(tiles, LEVELS), label, is_real)
 
 

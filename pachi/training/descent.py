@@ -56,7 +56,7 @@ class Network(nn.Module):
         return maps.float()
 
     def loss(
-        self, tiles: Tensor, labels: Tensor, smoothing: float, teacher: "Network | None" = None
+        self, tiles: Tensor, labels: Tensor, smoothing: float, teacher: Network | None = None
     ) -> Tensor:
         tiles, labels = (
             own.to(self.head.mean.device, non_blocking=True) for own in (tiles, labels)
@@ -117,7 +117,11 @@ def descend(
         for name, saved in torch.load(checkpoint, "cpu").items():
             state[name].load_state_dict(saved)
     left = range(schedule.last_epoch, steps)
-    loader = DataLoader(batches, None, sampler=left, num_workers=loaders, pin_memory=loaders > 0)
+    # Forked loaders share the images. Started in any other way, each would get a copy.
+    forked: dict[str, Any] = {"multiprocessing_context": "fork", "pin_memory": True}
+    loader = DataLoader(
+        batches, None, sampler=left, num_workers=loaders, **forked if loaders else {}
+    )
     network.train()
     saved_at, losses = time.monotonic(), []
     with progress(title, "steps", total=steps) as bar:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,8 +15,6 @@ from pachi._plumbing.progress import progress
 from pachi._plumbing.versions import code_digest
 from pachi.errors import InputError
 from pachi.models.engines.devices import Compute, claim_device
-
-Fit = TypeVar("Fit")
 
 
 @contextmanager
@@ -37,7 +34,7 @@ def is_whole(path: Path) -> bool:
     try:
         with safe_open(path, "pt"):
             return True
-    except (OSError, SafetensorError):
+    except OSError, SafetensorError:
         return False
 
 
@@ -47,7 +44,7 @@ def _can_fork() -> bool:
     return not (torch.accelerator.is_available() or has_plugin)
 
 
-def run_fits(
+def run_fits[Fit](
     fits: Sequence[tuple[str, Fit]],
     run: Callable[[Fit], dict[str, Tensor]],
     cache: Path,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _graphs(network: Network, compute: Compute) -> "Graphs | None":
+def _graphs(network: Network, compute: Compute) -> Graphs | None:
     """None if PyTorch is to run the network."""
     if compute.engine == "torch":
         return None

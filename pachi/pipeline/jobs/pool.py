@@ -49,7 +49,7 @@ def embedded_slide(embedding: RunConfig, job: SlideJob) -> Predictions:
 
 
 @cache
-def _heads(folder: Path, model_hash: str) -> "AttentionHeads":
+def _heads(folder: Path, model_hash: str) -> AttentionHeads:
     from pachi.models.attention import load_attention
 
     if read_description(folder).hash != model_hash:
