@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import pachi
+from pachi.aggregate.callers import caller_of
+from pachi.aggregate.tiles import TileMap
 from pachi.datasets.reviews import read_reviews, slide_reviews
 from pachi.models.attention import load_attention
 from pachi.models.description import read_description
@@ -21,6 +23,7 @@ from pachi.store.results import SlideResult
 
 STORE = Path(__file__).parent / "data" / "format-1.zarr"
 MODEL = STORE.with_name("format-1-model")  # Random weights, on maps of four channels.
+TILE = (np.arange(224 * 224 * 3) % 251).astype("u1").reshape(1, 224, 224, 3)
 
 
 def test_a_store_and_the_model_description_in_it_of_format_1_open_whole():
@@ -59,8 +62,7 @@ def test_a_model_of_format_1_gets_a_threshold_for_foci():
 
 def test_a_finetuned_model_of_format_2_gives_the_probabilities_that_it_gave():
     folder = STORE.with_name("format-2-model")  # Random weights, with a backbone of its own.
-    tile = (np.arange(224 * 224 * 3) % 251).astype("u1").reshape(1, 224, 224, 3)
-    probabilities = pachi.load_model(folder, "cpu", "torch").predict(tile)
+    probabilities = pachi.load_model(folder, "cpu", "torch").predict(TILE)
     assert probabilities.iloc[0].tolist() == pytest.approx(
         [0.1557, 0.0881, 0.285, 0.4712], abs=2e-4
     )
@@ -76,6 +78,19 @@ def test_a_slide_level_model_of_format_3_gives_the_logits_that_it_gave():
     logits, attention, _ = load_attention(folder).of_slide(features)
     assert [*logits, *attention] == pytest.approx(
         [-4.2738, -4.7214, 0.4443, 0.2799, 0.2758], abs=1e-4
+    )
+
+
+def test_a_model_of_format_4_gives_the_probabilities_and_the_call_that_it_gave():
+    folder = STORE.with_name("format-4-model")  # Random weights, for two views.
+    probabilities = pachi.load_model(folder, "cpu", "torch").predict(TILE).to_numpy()
+    assert probabilities[0] == pytest.approx([0.1547, 0.0712, 0.4882, 0.2858], abs=2e-4)
+    model, places = read_description(folder), np.argwhere(np.ones((3, 3)))
+    tiles = TileMap(places, np.ones(9), probabilities.repeat(9, axis=0), model.classes, 1)
+    call = caller_of(model.call).call(tiles)
+    assert (call.category, call.probabilities.round(2).tolist()) == (
+        "in_situ",
+        [0, 0.01, 0.72, 0.26],
     )
 
 
