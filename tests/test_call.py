@@ -137,10 +137,9 @@ def test_worse_tiles_or_new_tumour_never_make_a_fitted_call_milder(seed, risk, a
     before = rng.dirichlet(0.05 + rng.choice([4, 40]) * lean, (side, side))
     before[1:][rng.random((side - 1, side)) < 0.3] = np.nan
     after, chosen = before.copy(), rng.random((side, side)) < rng.choice([0.05, 0.5])
-    worse, moved = rng.integers(2, 4), rng.random() * before[chosen]
-    moved[:, worse:] = 0
-    after[chosen] += moved.sum(axis=1, keepdims=True) * np.eye(4)[worse] - moved
-    after[chosen & np.isnan(before[..., 0])] = INVASIVE
+    clear = chosen & (np.nan_to_num(before[..., 2:].sum(axis=2)) <= 0.5)
+    after[chosen] += rng.random() * ([0, 0, 0, 1] - after[chosen])
+    after[clear, :2], after[clear, 2:] = 0.1, 0.8 * rng.dirichlet([1, 1], clear.sum())
     calls = [call(grid, rule) for grid in (before, after)]
     assert SEVERITY.index(calls[0].category) <= SEVERITY.index(calls[1].category)
     assert calls[0].probabilities[2:].sum() <= calls[1].probabilities[2:].sum() + 1e-12
@@ -160,6 +159,17 @@ def test_only_invasion_makes_carcinoma_in_situ_invasive(rule):
     assert call(grid, rule).category == "in_situ"
     grid[:8, :8] = INVASIVE
     assert call(grid, rule).category == "invasive"
+
+
+@pytest.mark.parametrize("tumour", [0.7, 0.95])
+@pytest.mark.parametrize("worse", [0, 1])
+def test_a_faint_or_small_lesion_is_called_by_its_own_kind_or_not_at_all(tumour, worse):
+    calls = set()
+    for side in range(1, 15):
+        grid = normal(20)
+        grid[:side, :side] = [1 - tumour, 0, *(tumour * np.roll([0.75, 0.25], worse))]
+        calls.add(call(grid, FITTED).category)
+    assert calls - {"normal", "benign", ""} == {BACH_CLASSES[2 + worse]}
 
 
 @either_rule

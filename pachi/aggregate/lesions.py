@@ -20,28 +20,25 @@ from pachi.models.rules import CallRule, LesionFit
 
 # Masses and areas count by their logarithms. Well below these, they count as nothing.
 LEAST_MASS_MM2, LEAST_TISSUE_MM2 = 0.01, 10.0
-MISS_COST = 2  # Of a tumour that is cleared, in false alarms.
 
 
-def called_from(max_risk: float) -> float:
-    """The probability of tumour from which a slide is called so."""
-    return max(max_risk, 1 - MISS_COST * max_risk)
-
-
-def lesion_features(tiles: TileMap, levels: Sequence[float]) -> Array:
+def lesion_features(tiles: TileMap, levels: Sequence[float], first_tumour: int) -> Array:
     """A row for each class above the background, in the order of ``LesionFit.weights``.
 
     A lesion is a connected region above a level, and its mass is its area times its excess.
     """
-    rows = []
+    rows, areas = [], tiles.areas_mm2
     for number in range(1, len(tiles.classes)):
-        severe, areas = tiles.probability_of(tiles.classes[number:]), tiles.areas_mm2
+        severe = tiles.probability_of(tiles.classes[min(number, first_tumour) :])
+        # More tissue holds larger false lesions, so it counts against.
+        tissue = -np.log1p(areas[severe <= min(levels)].sum() / LEAST_TISSUE_MM2)
+        # A tile of tumour counts whole, for the worse classes or the milder. So a faint lesion
+        # is not taken for the milder kind only because it is faint.
+        severe = severe * (tiles.probability_of(tiles.classes[number:]) >= severe / 2)
         masses = [
             np.bincount(tiles.regions(severe > level), areas * (severe - level).clip(0)).max()
             for level in levels
         ]
-        # More tissue holds larger false lesions, so it counts against.
-        tissue = -np.log1p(areas[severe <= min(levels)].sum() / LEAST_TISSUE_MM2)
         rows.append([1, *np.log1p(np.divide(masses, LEAST_MASS_MM2)), tissue])
     return np.array(rows)
 
@@ -70,8 +67,9 @@ class LesionCaller:
 
     def call(self, tiles: TileMap) -> Call:
         rule, classes, risk = self.rule, tiles.classes, self.fit.max_risk
-        answers = expit((lesion_features(tiles, self.fit.levels) * self.fit.weights).sum(axis=1))
         first, tumour = classes.index(rule.tumour[0]), tiles.probability_of(rule.tumour)
+        features = lesion_features(tiles, self.fit.levels, first)
+        answers = expit((features * self.fit.weights).sum(axis=1))
         score, probabilities = answers[first - 1], class_probabilities(answers, first)
 
         def called(number: int, end: int) -> Call:
@@ -85,8 +83,8 @@ class LesionCaller:
         if score < risk:
             return called(0, first)
         reason = f"The probability of {' or '.join(rule.tumour)} is {score:.0%}"
-        if score < called_from(risk):
-            reason += f": a call needs under {risk:.0%}, or {called_from(risk):.0%} or more."
+        if score < 1 - risk:
+            reason += f": a call needs under {risk:.0%}, or {1 - risk:.0%} or more."
         elif large_enough(tiles, tumour >= rule.confidence[-1], rule) is None:
             reason += ", but too few tiles meet min_confidence, min_area_mm2 and min_fraction."
         else:
@@ -99,6 +97,6 @@ class LesionCaller:
             "Logistic models gave each slide's probabilities, from the mass of its largest "
             "connected lesions and the area of its other tissue. A slide was cleared if its "
             f"probability of {' or '.join(rule.tumour)} was under {risk:g}, and called so from "
-            f"{called_from(risk):g}"
+            f"{1 - risk:g}"
             + (f" if {area_test(rule)}." if rule.min_area_mm2 or rule.min_fraction else ".")
         )

@@ -8,18 +8,20 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.lesions import MISS_COST, asked_among, called_from, lesion_features
+from pachi.aggregate.lesions import asked_among, lesion_features
 from pachi.aggregate.tiles import TileMap
 from pachi.models.rules import CallRule, LesionFit
 
-LEVELS = [0.2, 0.35, 0.5, 0.65, 0.8]
+# Below a half, a tile is not tumour. Far above it, a fit would rest on how sure the trials are,
+# which need not hold for the final network.
+LEVELS = [0.5, 0.65]
 FOCUS_CONFIDENCE = 0.5
 CERTAIN_AREA_TILES = 48  # It only caps a `min_fraction` that a user sets.
 WEIGHT_PENALTY = 0.01
 REAL_SLIDE_WEIGHT = 20  # In assembled slides.
-ERROR_COST = 5  # Of a false alarm, in slides left for review.
+ERROR_COST = 4  # Of a call that is wrong about tumour, in slides left for review.
 # Where several cost the same, the one that exact probabilities would ask for comes first.
-RISKS = sorted((n / 100 for n in range(5, 21)), key=lambda r: abs(r - 1 / (MISS_COST * ERROR_COST)))
+RISKS = sorted((n / 100 for n in range(5, 31)), key=lambda risk: abs(risk - 1 / ERROR_COST))
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class Known:
     is_real: bool
 
     @classmethod
-    def of(cls, tiles: TileMap, label: int, is_real: bool = False) -> Known:
-        return cls(lesion_features(tiles, LEVELS), label, is_real)
+    def of(cls, tiles: TileMap, label: int, first_tumour: int, is_real: bool = False) -> Known:
+        return cls(lesion_features(tiles, LEVELS, first_tumour), label, is_real)
 
 
 def unfitted_rule(tiers: Sequence[list[str]], tile_mm2: float) -> CallRule:
@@ -62,7 +64,7 @@ def _outcomes(scores: Array, is_tumour: Array, risk: float) -> dict[str, float]:
     return {
         f"{name}_{answer}": round(float(given[among].mean()), 3)
         for name, among in (("tumour", is_tumour), ("others", ~is_tumour))
-        for answer, given in (("called", scores >= called_from(risk)), ("cleared", scores < risk))
+        for answer, given in (("called", scores >= 1 - risk), ("cleared", scores < risk))
         if among.any()
     }
 
@@ -76,17 +78,20 @@ def fit_call(
         for name in ("features", "label", "is_real")
     )
     weights, classes = np.where(is_real, REAL_SLIDE_WEIGHT, 1.0), features.shape[1] + 1
-    questions = []
-    for number in range(1, classes):
-        among = np.isin(labels, asked_among(number, first_tumour, classes))
-        own = features[among, number - 1], labels[among] >= number, weights[among]
-        questions.append(_logistic(*own))
-    scores = expit(features[:, first_tumour - 1] @ questions[first_tumour - 1])
     is_tumour = labels >= first_tumour
 
+    def fitted(number: int, weights: Array) -> list[float]:
+        among = np.isin(labels, asked_among(number, first_tumour, classes))
+        return _logistic(features[among, number - 1], labels[among] >= number, weights[among])
+
+    scores = expit(features[:, first_tumour - 1] @ fitted(first_tumour, weights))
+    # Which kind of tumour it is, or which mild class, is fitted most on the slides that get a call.
+    sure = weights * np.where(is_tumour, scores, 1 - scores) ** 2
+    questions = [fitted(n, weights if n == first_tumour else sure) for n in range(1, classes)]
+
     def cost(risk: float) -> float:
-        called, cleared = scores >= called_from(risk), scores < risk
-        wrong = np.where(is_tumour, MISS_COST * cleared, called)
+        called, cleared = scores >= 1 - risk, scores < risk
+        wrong = np.where(is_tumour, cleared, called)
         return float(weights @ (ERROR_COST * wrong + ~(called | cleared)))
 
     risk = min(RISKS, key=cost)

@@ -67,7 +67,9 @@ def _scored(item: CallSlide, scorer: Scorer, path: Path, threads: int) -> TileMa
     return tiles.tile_map(*own, reader.grid.tile_mm2)
 
 
-def _real_slides(slides: Sequence[CallSlide], folder: Path, trainer: Trainer) -> Iterator[Known]:
+def _real_slides(
+    slides: Sequence[CallSlide], folder: Path, trainer: Trainer
+) -> Iterator[tuple[TileMap, int]]:
     with (
         open_scorer(folder, trainer.compute, for_slides=True) as scorer,
         TemporaryDirectory(dir=trainer.cache) as scratch,
@@ -75,7 +77,7 @@ def _real_slides(slides: Sequence[CallSlide], folder: Path, trainer: Trainer) ->
         path, cores = Path(scratch) / "tiles.zarr", usable_cores(trainer.compute.threads)
         for item in progress("Scoring", "slides", slides):
             try:
-                yield Known.of(_scored(item, scorer, path, cores), item.label, is_real=True)
+                yield _scored(item, scorer, path, cores), item.label
             except SlideError as error:
                 raise InputError(
                     f"{item.slide.name} {error} Mend it or leave it out, and run the same command "
@@ -126,10 +128,11 @@ def fitted_rule(
 ) -> tuple[CallRule, dict[str, Any]]:
     """The rule of the model in ``folder`` with its fit, and the figures behind that."""
     assert trainer.view.mpp
-    area = tile_mm2(trainer.view.mpp)
-    known = [Known.of(*assembled) for assembled in assembled_slides(trained, area)]
-    known += _real_slides(slides, folder, trainer) if slides else ()
-    fit, found = fit_call(known, trained.examples.classes.index(rule.tumour[0]))
+    area, first = tile_mm2(trainer.view.mpp), trained.examples.classes.index(rule.tumour[0])
+    known = [Known.of(*slide, first) for slide in assembled_slides(trained, area)]
+    if slides:
+        known += [Known.of(*slide, first, True) for slide in _real_slides(slides, folder, trainer)]
+    fit, found = fit_call(known, first)
     rule = replace(rule, fit=fit)
     return rule, {**found, "sources": _figures_by_source(trained, rule, area)}
 
