@@ -1,6 +1,6 @@
 # The data of the shipped models. docs/model-card.md says how to lay it out under data=DIR.
 #
-#   snakemake --cores 16 train --configfile config/default-model.yaml --config data=DIR steps=720
+#   snakemake --cores 16 train --configfile config/default-model.yaml --config data=DIR steps=550
 
 name: default
 labels: ["mixed:ignore", "IDC:ductal_carcinoma", "ILC:lobular_carcinoma"]

@@ -150,7 +150,7 @@ def test_results_open_as_pandas_and_dask_with_their_provenance(results):
         ["007", 15, "invasive"]
     ]
     assert opened.patients["slides"].sum() == 1
-    assert opened.foci["score"].tolist() == opened.cohort["tumour_score"].tolist()
+    assert opened.foci["area_mm2"].tolist() == opened.cohort["tumour_mm2"].tolist()
     slide = opened.slide("007")
     np.testing.assert_allclose(
         slide.arrays["probabilities"].compute(), slide.tiles.filter(like="prob_")

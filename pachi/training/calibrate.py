@@ -12,14 +12,14 @@ from pachi.aggregate.lesions import asked_among, lesion_features
 from pachi.aggregate.tiles import TileMap
 from pachi.models.rules import CallRule, LesionFit
 
-# Below a half, a tile is not tumour. Far above it, a fit would rest on how sure the trials are,
-# which need not hold for the final network.
-LEVELS = [0.5, 0.65]
+# With higher levels too, a fit rests on how sure the networks are of their own data. Tumours on
+# other laboratories' scans are as large, but less certain.
+LEVELS = [0.5]
 FOCUS_CONFIDENCE = 0.5
 CERTAIN_AREA_TILES = 48  # It only caps a `min_fraction` that a user sets.
 WEIGHT_PENALTY = 0.01
 REAL_SLIDE_WEIGHT = 20  # In assembled slides.
-ERROR_COST = 4  # Of a call that is wrong about tumour, in slides left for review.
+ERROR_COST = 3  # Of a call that is wrong about tumour, in slides left for review.
 # Where several cost the same, the one that exact probabilities would ask for comes first.
 RISKS = sorted((n / 100 for n in range(5, 31)), key=lambda risk: abs(risk - 1 / ERROR_COST))
 

@@ -86,7 +86,7 @@ def choices(graph: Any, ranges: Ranges) -> list[Ranges]:
     }
     keys, least = list(ranges), COSTLY_SHARE * sum(costs.values())
     costly = [key for key in keys if costs[key] >= least]
-    chosen = dict.fromkeys(map(tuple, (keys, keys[2:], costly, costly[4:])))
+    chosen = dict.fromkeys(map(tuple, (keys, keys[2:], *(costly[n:] for n in (0, 4, 8, 16)))))
     return [{key: ranges[key] for key in own} for own in chosen if own]
 
 
