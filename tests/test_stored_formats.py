@@ -90,7 +90,7 @@ def test_a_model_of_format_4_gives_the_probabilities_and_the_call_that_it_gave()
     call = caller_of(model.call).call(tiles)
     assert (call.category, call.probabilities.round(2).tolist()) == (
         "in_situ",
-        [0, 0.01, 0.72, 0.26],
+        [0, 0.01, 0.72, 0.27],
     )
 
 

@@ -139,11 +139,11 @@ class Fixed:
 
 
 def test_only_doubtful_tiles_get_a_close_look_and_its_share_rises_smoothly():
-    model, percents = read_description(DEFAULT_MODEL), [2, 4, 6, 20, 80]
+    model, percents = read_description(DEFAULT_MODEL), [2, 18, 22, 40, 80]
     tiles = np.stack([np.full((TILE, TILE, 3), (wide, 80, 0), np.uint8) for wide in percents])
     scorer = Scorer(model, Fixed(1, 4), Fixed(0, len(model.classes)))
     scores = scorer.slide(np.argwhere(np.ones((1, 5))), lambda chosen: [tiles[chosen]])
     assert scores["close_look"].tolist() == [False, False, True, True, True]
     assert scorer.close.seen == 3
     tumour = scores["probabilities"][:, 2:4].sum(axis=1)
-    assert tumour == pytest.approx([0.02, 0.04, 0.073, 0.5, 0.8], abs=0.001)
+    assert tumour == pytest.approx([0.02, 0.18, 0.269, 0.62, 0.8], abs=0.001)

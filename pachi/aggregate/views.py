@@ -8,7 +8,7 @@ from pachi._plumbing.pixels import Array
 CLOSE_SHARE = 0.5  # Of a tile's logits.
 # The close view's share rises from nothing to that between these probabilities of tumour in the
 # wide view. A sharp step would let a rounding error change a tile's answer.
-DOUBT = (0.05, 0.15)
+DOUBT = (0.2, 0.3)
 
 
 def close_shares(wide_logits: Array, is_tumour: Array) -> Array:
