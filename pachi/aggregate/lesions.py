@@ -58,7 +58,7 @@ def class_probabilities(answers: Array, first_tumour: int) -> Array:
         # A lesion too small to be surely tumour is also too small to be surely its worse kind.
         # That doubt is counted once, or every doubtful slide would lean to the milder kind.
         if number > first_tumour:
-            yes = yes / (yes + (1 - yes) * answers[first_tumour - 1])
+            yes = min(1, yes / answers[first_tumour - 1])
         among = np.array(asked_among(number, first_tumour, len(classes)))
         probabilities[among] *= np.where(among >= number, yes, 1 - yes)
     return probabilities
