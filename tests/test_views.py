@@ -38,7 +38,7 @@ def config(tmp_path_factory, training):
             {"kind": "slides", "path": "sheet.csv", "call_only": True},
         ],
         "severity": ",".join(KINDS),
-        "steps": 40,
+        "steps": 100,
         "batch_size": 8,
     }
 
