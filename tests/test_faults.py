@@ -225,7 +225,7 @@ def test_tiling_ahead_waits_for_room_and_a_killed_tiler_fails_the_job(job, monke
     for name in "abc":
         write_slide(job["slides"] / f"{name}.svs")
     plan = replace(started(**job), batch_bytes=1)
-    real, stores = score._finish, []
+    real, stores = score._score, []
 
     def watched(*arguments):
         time.sleep(0.3)
@@ -236,7 +236,7 @@ def test_tiling_ahead_waits_for_room_and_a_killed_tiler_fails_the_job(job, monke
         patch.setattr(tile, "folder_bytes", lambda _: os.kill(os.getpid(), signal.SIGKILL))
         with pytest.raises(JobError, match="A worker was killed"):
             classify_batch(plan, 0, 2)
-    monkeypatch.setattr(score, "_finish", watched)
+    monkeypatch.setattr(score, "_score", watched)
     assert categories(finish(plan)) == ["normal"] * 3
     assert stores == [1, 1, 1]
 
