@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pachi.pipeline.predict import load_model
     from pachi.store.results import open_results
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["DeepPachi", "PachiError", "load_model", "open_results"]
 
 # Resolved on first use: the Snakefile imports this package, and must not pay for torch.

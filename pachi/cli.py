@@ -82,7 +82,7 @@ def _check(args: argparse.Namespace) -> int:
 def _view(args: argparse.Namespace) -> int:
     from pachi.pipeline.view import serve
 
-    serve(Layout(Path(args.folder).absolute()), args.port)
+    serve(Layout(Path(args.folder).absolute()), args.port, args.jupyter)
     return 0
 
 
@@ -129,6 +129,9 @@ def _parser() -> argparse.ArgumentParser:
     view = command("view", "Zoom into the slides in a browser, and confirm or correct the calls.")
     view.add_argument("folder", nargs="?", default="results", help="the results folder")
     view.add_argument("--port", type=int, default=0, help="on loopback (default: any free one)")
+    view.add_argument(
+        "--jupyter", metavar="URL", help="the address of a Jupyter with jupyter-server-proxy"
+    )
     compared = command("compare", "Compare two results folders on the slides that they share.")
     compared.add_argument("first", metavar="A", help="a results folder")
     compared.add_argument("second", metavar="B", help="another")

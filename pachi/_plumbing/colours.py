@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#CC79A7", "#F0E442", "#000000")
-FOCUS_COLOUR = "#000000"
 ATTENTION_COLOURS = ("#56B4E9", "#FFF3B0", "#F0C442", "#E67F00", "#A50F15")  # From the least up.
 _BETWEEN = ("#009E73", "#F0E442", "#0072B2", "#E69F00", "#CC79A7")
 

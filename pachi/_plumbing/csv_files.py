@@ -30,9 +30,10 @@ def as_typed(cell: str) -> str:
     return re.sub(r"^'(?=\s*[=+\-@])", "", cell)
 
 
-def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+def csv_text(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n")
+    writer.writerows(map(_as_cell, row) for row in rows)
     return text.getvalue()
 
 

@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 
 from pachi._plumbing.pixels import Array
 from pachi.aggregate.tiles import TileMap
-from pachi.models.rules import CallRule
+from pachi.models.rules import CallRule, Rule
 
 SCORED_TILES = 4
 SHOWN_FOCI = 12  # Stores keep a tile of this many, and pages number them.
@@ -54,6 +54,18 @@ def find_foci(tiles: TileMap, rule: CallRule) -> list[Focus]:
             )
         )
     return sorted(foci, key=lambda focus: (-focus.score, -focus.area_mm2))
+
+
+def tile_classes(tiles: TileMap, rule: Rule) -> Array:
+    """Each tile's likeliest class: of tumour's in a focus, and of the others outside one.
+
+    So the tissue that is painted as tumour is the tissue in the foci.
+    """
+    if not isinstance(rule, CallRule):
+        return np.asarray(tiles.probabilities.argmax(axis=1))
+    in_focus = tiles.probability_of(rule.tumour) >= rule.focus_confidence
+    fits = np.isin(tiles.classes, rule.tumour) == in_focus[:, None]
+    return np.asarray(np.where(fits, tiles.probabilities, -1).argmax(axis=1))
 
 
 def tumour_figures(foci: Sequence[Focus], score: float, tissue_mm2: float) -> dict[str, float]:

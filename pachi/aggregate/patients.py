@@ -8,8 +8,10 @@ import numpy as np
 
 from pachi.aggregate.attention import name_class
 from pachi.aggregate.call import answer_cells, answer_columns
+from pachi.aggregate.decision import decide_patient, decision_columns
 from pachi.aggregate.foci import TUMOUR_COLUMNS
 from pachi.aggregate.subtypes import UNDETERMINED
+from pachi.datasets.reviews import NOT_ASSESSABLE
 from pachi.models.description import Description
 from pachi.models.rules import Pooling, Rule
 
@@ -18,11 +20,13 @@ NAMED_SLIDES = 10
 
 
 def patient_columns(classes: list[str], rule: Rule, subtypes: Sequence[str] = ()) -> list[str]:
+    final = [*decision_columns(bool(rule.tumour)), "slides_open", "slides_not_assessable", "truth"]
     if isinstance(rule, Pooling):
         return [
             *("patient", "status", "reason", "category", "confidence"),
             *answer_columns(classes),
             *("deciding_slide", "slides", "slides_called", "tissue_mm2", *rule.thresholds),
+            *final,
         ]
     return [
         *("patient", "status", "reason", "category", "confidence", *answer_columns(classes)),
@@ -30,6 +34,7 @@ def patient_columns(classes: list[str], rule: Rule, subtypes: Sequence[str] = ()
         *(f"area_{name}_mm2" for name in classes),
         *(f"subtype_prob_{name}" for name in subtypes),
         *rule.thresholds,
+        *final,
     ]
 
 
@@ -123,6 +128,13 @@ def _patient(
     return row
 
 
+def _final(slides: list[Row], classes: list[str], rule: Rule, called: str) -> Row:
+    return decide_patient(slides, classes, rule.tumour, called).cells | {
+        "slides_open": sum(not slide["decided_by"] for slide in slides),
+        "slides_not_assessable": sum(s["final_category"] == NOT_ASSESSABLE for s in slides),
+    }
+
+
 def roll_up(
     cohort: list[Row], classes: list[str], rule: Rule, subtypes: Description | None = None
 ) -> list[Row]:
@@ -135,8 +147,9 @@ def roll_up(
             "patient": slides[0]["patient"],
             "slides": len(slides),
             "slides_called": sum(slide["status"] == "ok" for slide in slides),
-            **_patient(slides, classes, rule, subtypes),
+            **(own := _patient(slides, classes, rule, subtypes)),
             **rule.thresholds,
+            **_final(slides, classes, rule, own.get("category") or ""),
         }
         for slides in by_patient.values()
     ]

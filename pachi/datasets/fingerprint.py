@@ -56,29 +56,36 @@ def _sample(files: Sequence[File]) -> str:
     return content.hexdigest()[:16]
 
 
-def fingerprint(slide: Slide, samples: Samples | None = None) -> tuple[str, int]:
-    """A hash of its files' sizes, times of change and sampled bytes; and their size in bytes.
-
-    Paths play no part, so a cohort that is moved, or copied with its times, is not redone.
-    """
+def identify(slide: Slide, samples: Samples | None = None) -> tuple[str, int, str]:
+    """Its ``fingerprint``, its size in bytes, and its ``content_id``."""
     samples = samples or Samples()
     try:
         files = _files_of(slide)
         identity = digest([(s.st_ino, s.st_ctime_ns, s.st_size, path) for path, s in files])
         content = samples.used[identity] = samples.known.get(identity) or _sample(files)
     except OSError:
-        return UNREACHABLE, 0
+        return UNREACHABLE, 0, ""
     entries = [(status.st_size, status.st_mtime_ns) for _, status in files]
-    return digest(entries, content), sum(size for size, _ in entries)
+    sizes = [size for size, _ in entries]
+    return digest(entries, content), sum(sizes), digest(sizes, content)
+
+
+def fingerprint(slide: Slide) -> tuple[str, int]:
+    """A hash of its files' sizes, times of change and sampled bytes; and their size in bytes.
+
+    Paths play no part, so a cohort that is moved, or copied with its times, is not redone.
+    """
+    return identify(slide)[:2]
 
 
 def content_id(slide: Slide) -> str:
     """The same for every copy of a slide, whatever its name and time. Empty if it is gone."""
-    try:
-        files = _files_of(slide)
-        return digest([status.st_size for _, status in files], _sample(files))
-    except OSError:
-        return ""
+    return identify(slide)[2]
+
+
+def scan_of(content: str) -> str:
+    """A ``content_id`` for tables. A spreadsheet would take some bare ones for numbers."""
+    return content and f"s{content}"
 
 
 def patch_fingerprints(patches: Sequence[Patch]) -> list[tuple[str, tuple[str, int]]]:

@@ -1,24 +1,30 @@
 """reviews.csv: what reviewers said. It is the user's data, so rows are only ever added."""
 
+import csv
 import fcntl
 import logging
 import os
 import re
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 
 from pachi._plumbing.csv_files import as_typed, csv_text
-from pachi.datasets.discovery import Slide, find_slides
-from pachi.datasets.sheets import HEADER_WITHIN_ROWS, Row, read_sheet
+from pachi._plumbing.files import digest, read_json, write_json
+from pachi.datasets.folders import STATE_FOLDER
+from pachi.datasets.labels import match_class
+from pachi.datasets.sheets import HEADER_WITHIN_ROWS, SEPARATORS, Row, read_sheet
 from pachi.datasets.spelling import plain
 from pachi.errors import InputError, refuse
 
 log = logging.getLogger(__name__)
 
 MAX_NOTE_CHARACTERS = 2000
+ADDED = "added"
+# The labels that name no class. The second withdraws an answer, or carries a note alone.
+NOT_ASSESSABLE, NO_ANSWER = "not_assessable", "no_answer"
 
 
 @dataclass(frozen=True)
@@ -36,33 +42,55 @@ class Review:
     path: str
     mpp: str
     outline: str  # The tissue that the label applies to: WKT, in level-0 pixels.
+    scan: str = ""  # The slide's content, whatever its name: see ``scan_of``.
 
+    @property
+    def answer(self) -> str:
+        return "" if self.label == NO_ANSWER else self.label
 
-@dataclass(frozen=True)
-class ReviewedSlide(Slide):
-    outlines: tuple[tuple[str, str], ...] = ()  # Label and WKT. A later one lies over an earlier.
+    @property
+    def key(self) -> str:
+        """What a spreadsheet leaves as it is."""
+        return digest(self.time, self.path or self.slide)
 
 
 COLUMNS = [field.name for field in fields(Review)]
-_HEADER = csv_text([COLUMNS]).encode()
+_NEEDED = COLUMNS[:-1]  # Files from before release 0.5 have no `scan`.
+
+
+def _header(start: bytes) -> str | None:
+    """That line of a file, with any separator, and below any title."""
+    lines = islice(start.decode("utf-8-sig", "replace").lower().splitlines(), HEADER_WITHIN_ROWS)
+    return next((line for line in lines if set(_NEEDED) <= set(re.findall(r"\w+", line))), None)
 
 
 def holds_reviews(path: Path) -> bool:
-    """By its header, with any separator, and below any title."""
     with suppress(OSError), path.open("rb") as file:
-        lines = islice(file.read(2**16).lower().splitlines(), HEADER_WITHIN_ROWS)
-        names = {name.encode() for name in COLUMNS}
-        return any(names <= set(re.findall(rb"\w+", line)) for line in lines)
+        return bool(_header(file.read(2**16)))
     return False
+
+
+def _scans_file(path: Path) -> Path:
+    return path.parent / STATE_FOLDER / "review-scans.json"
+
+
+def remember_scans(path: Path, scans: Mapping[str, str]) -> None:
+    """For rows that do not name their scan, by ``Review.key``."""
+    if scans:
+        write_json(_scans_file(path), read_json(_scans_file(path)) | dict(scans))
 
 
 def _review(row: Row, problems: list[str]) -> Review:
     typed = {name.casefold(): as_typed(text) for name, text in row.cells.items()}
     cells = {name: typed.get(name, "") for name in COLUMNS}
-    cells["focus"], cells["mpp"] = plain(cells["focus"]), str(row.mpp(problems) or "")
+    cells |= {name: plain(cells[name]) for name in ("focus", "x", "y", "scan")}
+    cells["mpp"] = str(row.mpp(problems) or "")
+    cells["label"] = match_class(cells["label"], (NOT_ASSESSABLE, NO_ANSWER)) or cells["label"]
     problems += [row.problem(f"{name} is empty.") for name in ("slide", "label") if not cells[name]]
-    if not re.fullmatch(r"\d*|added", cells["focus"]):
+    if not re.fullmatch(rf"\d*|{ADDED}", cells["focus"]):
         problems.append(row.problem(f"focus {typed['focus']!r} is not a number, added or empty."))
+    elif cells["focus"] and not all(re.fullmatch(r"-?\d{1,12}", cells[name]) for name in "xy"):
+        problems.append(row.problem("a focus needs its x and y, in whole pixels."))
     return Review(**cells)
 
 
@@ -80,52 +108,37 @@ def read_reviews(path: Path) -> list[Review]:
     problems: list[str] = []
     reviews = [_review(row, problems) for row in read_sheet(path, problems)]
     refuse(path, problems, "Mend or delete those rows.")
-    return reviews
+    known = read_json(_scans_file(path))
+    return [r if r.scan else replace(r, scan=known.get(r.key, "")) for r in reviews]
 
 
 def add_review(path: Path, review: Review) -> None:
-    """One write under a lock, on disk before this returns."""
+    """In the file's own columns. One write under a lock, on disk before this returns."""
     with path.open("a+b", buffering=0) as file:
         with suppress(OSError):  # Some cluster file systems have no locks.
             fcntl.flock(file, fcntl.LOCK_EX)
-        size, before = file.seek(0, os.SEEK_END), _HEADER
+        size, columns, separator = file.seek(0, os.SEEK_END), COLUMNS, ","
+        before = csv_text([COLUMNS])
         if size:
-            start = os.pread(file.fileno(), len(_HEADER) + 3, 0).removeprefix(b"\xef\xbb\xbf")
-            if not start.lower().startswith(_HEADER.strip()):
+            if not (header := _header(os.pread(file.fileno(), 2**16, 0))):
                 raise InputError(
-                    f"{path.name} has other columns or separators than pachi writes, so nothing "
-                    "was added to it. Save it with commas and its first columns, or rename it."
+                    f"{path.name} has other columns than pachi writes, so nothing was added to "
+                    'it. Save it as "CSV UTF-8" with its first columns, or rename it.'
                 )
-            before = b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
-        row = before + csv_text([astuple(review)]).encode(errors="replace")
+            separator = max(SEPARATORS, key=header.count)
+            columns = [name.strip() for name in next(csv.reader([header], delimiter=separator))]
+            before = "" if os.pread(file.fileno(), 1, size - 1) == b"\n" else "\n"
+        if "scan" not in columns:
+            remember_scans(path, {review.key: review.scan})
+        row = (before + csv_text([map(vars(review).get, columns)], separator)).encode(
+            errors="replace"
+        )
         if file.write(row) != len(row):
             file.truncate(size)  # Half a row would spoil the next.
             raise InputError("The disk is full, so the review was not saved.")
         os.fsync(file.fileno())
 
 
-def slide_reviews(reviews: list[Review]) -> dict[str, Review]:
-    """The last word on each slide as a whole."""
-    return {review.slide: review for review in reviews if not review.focus}
-
-
-def reviewed_slides(path: Path) -> list[Slide]:
-    """For training. What was said of a focus lies over what was said of its slide."""
-    reviews = read_reviews(path)
-    by_slide = defaultdict(list)
-    for review in (*slide_reviews(reviews).values(), *(r for r in reviews if r.focus)):
-        by_slide[review.slide].append(review)
-    slides: list[Slide] = []
-    for name, said in by_slide.items():
-        if not (outlines := tuple((r.label, r.outline) for r in said if r.outline)):
-            log.warning("%s is left out: its review marks no place. Add a focus to it.", name)
-            continue
-        last = said[-1]
-        if not os.path.exists(last.path):
-            raise InputError(f"{path} reviews {name}, which is no longer at {last.path}.")
-        (found,) = find_slides(Path(last.path))
-        mpp = float(last.mpp) if last.mpp else None
-        slides.append(
-            ReviewedSlide(name, found.path, found.parts, last.patient, mpp=mpp, outlines=outlines)
-        )
-    return slides
+def whole_slide(reviews: Sequence[Review]) -> Review | None:
+    """Of one slide's reviews, the last word on it as a whole."""
+    return next((review for review in reversed(reviews) if not review.focus), None)

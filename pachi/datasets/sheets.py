@@ -30,6 +30,7 @@ MAX_SHEET_BYTES = 256 * 2**20
 MAX_SHEET_ROWS = 1_000_000
 MAX_SHEET_COLUMNS = 1_000
 HEADER_WITHIN_ROWS = 50
+SEPARATORS = "\t,;|"
 
 _MPP = re.compile(rf"({NUMBER})\s*(?:[uμ]m(?:/p(?:x|ixel))?)?", re.IGNORECASE)
 NOT_GIVEN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
@@ -159,7 +160,7 @@ def _text_rows(path: Path) -> list[list[str]]:
         return _header_index(read)
 
     # The separator is the one that parts the header. A lone column of paths keeps its commas.
-    separator = max("\t,;|", key=lambda mark: (header(mark) or (0,))[0])
+    separator = max(SEPARATORS, key=lambda mark: (header(mark) or (0,))[0])
     table = list(islice(rows(separator), MAX_SHEET_ROWS + HEADER_WITHIN_ROWS + 3))
     while table and not table[-1]:
         table.pop()

@@ -27,6 +27,7 @@ def _figures(slides: dict[str, Array], weights: Array) -> dict[str, float]:
         )
 
     tumour, everyone = slides["is_tumour"] == "true", np.ones(len(weights), bool)
+    scored = np.isfinite(slides["tumour_score"])
     is_ordered = not np.isin(slides["outcome"], UNORDERED_OUTCOMES).any()
     return {
         **{
@@ -35,7 +36,7 @@ def _figures(slides: dict[str, Array], weights: Array) -> dict[str, float]:
         },
         "Left for review": share(slides["category"] == "", everyone),
         "Exactly right": share(slides["category"] == slides["truth"], everyone),
-        "Tumour score's AUC": auc(tumour, np.nan_to_num(slides["tumour_score"], nan=1), weights),
+        "Tumour score's AUC": auc(tumour[scored], slides["tumour_score"][scored], weights[scored]),
     }
 
 

@@ -3,10 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-
-from pachi._plumbing.pixels import Array
 
 # By whether it holds tumour, and by whether it was called so, left without a call, or cleared.
 OUTCOMES = {
@@ -27,6 +26,10 @@ class Case:
     tumour_score: float | None
     is_tumour: bool
     outcome: str
+
+    @property
+    def disagrees(self) -> bool:
+        return self.category not in ("", self.truth)
 
 
 def judged(
@@ -50,10 +53,15 @@ def counts(cases: Sequence[Case]) -> dict[str, int]:
         "tumour": sum(c.is_tumour for c in cases),
         "clear": sum(not c.is_tumour for c in cases),
     }
-    return totals | {name: found[name] for names in OUTCOMES.values() for name in names}
+    other = Counter(case.outcome for case in cases if case.category != case.truth)
+    return (
+        totals
+        | {name: found[name] for names in OUTCOMES.values() for name in names}
+        | {f"{name}_as_other_class": other[name] for name in ("found", "cleared")}
+    )
 
 
-def by_class(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, object]]:
+def by_class(cases: Sequence[Case], classes: Sequence[str]) -> list[dict[str, Any]]:
     return [
         {
             "class": name,
@@ -84,19 +92,18 @@ def patient_truths(
     return {p: truth for p, truth in worst.items() if truth in tumour or "" not in labels[p]}
 
 
-def review_scores(cases: Sequence[Case]) -> Array:
-    """A slide that could not be scored is reviewed first."""
-    return np.array([1.0 if case.tumour_score is None else case.tumour_score for case in cases])
+def review_curve(cases: Sequence[Case]) -> list[dict[str, Any]]:
+    """If every slide from some score up is reviewed: how many that is, and the tumours left.
 
-
-def review_curve(cases: Sequence[Case]) -> list[dict[str, float]]:
-    """If every slide from some score up is reviewed: how many that is, and the tumours left."""
-    levels, level_of = np.unique(-review_scores(cases), return_inverse=True)
+    Slides without a score come first, in a row that has none.
+    """
+    scores = np.array([np.inf if c.tumour_score is None else c.tumour_score for c in cases])
+    levels, level_of = np.unique(-scores, return_inverse=True)
     tumours = np.cumsum(np.bincount(level_of, [case.is_tumour for case in cases])).astype(int)
     reviewed = np.cumsum(np.bincount(level_of))
     return [
         {
-            "tumour_score": -level,
+            "tumour_score": -level if np.isfinite(level) else None,
             "slides_reviewed": slides,
             "share_reviewed": slides / len(cases),
             "tumours_missed": int(tumours[-1]) - seen,

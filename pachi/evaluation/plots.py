@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -32,8 +33,12 @@ def draw_performance(
     truth: Array,
     probabilities: Array,
     predicted: Array | None = None,
+    tumour: tuple[Array, Array] | None = None,
 ) -> None:
-    """In ``predicted``, one past the last class stands for no call."""
+    """In ``predicted``, one past the last class stands for no call.
+
+    ``tumour`` is whether each slide with a score has any, and that score.
+    """
     names = [name.replace("$", r"\$") for name in classes]  # Or they would be read as formulas.
     columns = names if predicted is None else [*names, "no call"]
     predicted = probabilities.argmax(axis=1) if predicted is None else predicted
@@ -49,10 +54,16 @@ def draw_performance(
     matrix.set_xticks(range(len(columns)), columns, rotation=35, ha="right")
     matrix.set_yticks(range(len(names)), names)
     matrix.set(xlabel="Called", ylabel="True")
-    for number in np.unique(truth) if len(set(truth)) > 1 else ():
-        scored = truth == number, probabilities[:, number]
-        label = f"{names[number]}: AUC {roc_auc_score(*scored):.2f}"
-        style = {"color": PALETTE[number % len(PALETTE)], "label": label}
+    curves = [
+        (names[n], (truth == n, probabilities[:, n]), {"color": PALETTE[n % len(PALETTE)]})
+        for n in np.unique(truth)
+    ]
+    if tumour:
+        curves.append(("tumour or not", tumour, {"color": "black", "linestyle": "--"}))
+    for name, scored, line in curves:
+        if len(set(scored[0])) < 2:
+            continue
+        style = line | {"label": f"{name}: AUC {roc_auc_score(*scored):.2f}"}
         roc.plot(*roc_curve(*scored)[:2], **style)
         recall.step(*precision_recall_curve(*scored)[1::-1], where="post", **style)
     roc.plot([0, 1], [0, 1], ":", color="grey", label="chance")
@@ -63,7 +74,7 @@ def draw_performance(
     _save(figure, path)
 
 
-def draw_review_curve(path: Path, curve: Sequence[Mapping[str, float]], tumours: int) -> None:
+def draw_review_curve(path: Path, curve: Sequence[Mapping[str, Any]], tumours: int) -> None:
     figure = Figure((7, 4.4), layout="constrained")
     axes = figure.subplots()
     shares = [0, *(100 * point["share_reviewed"] for point in curve)]
@@ -75,10 +86,15 @@ def draw_review_curve(path: Path, curve: Sequence[Mapping[str, float]], tumours:
     )
     none_missed = next(point for point in curve if not point["tumours_missed"])
     axes.plot(100 * none_missed["share_reviewed"], 0, "o", color=PALETTE[3], clip_on=False)
+    unscored = curve[0]["slides_reviewed"] if curve[0]["tumour_score"] is None else 0
+    which = ["have no score"] * bool(unscored)
+    if none_missed["tumour_score"] is not None:
+        which.append(f"score {none_missed['tumour_score']:.2f} or more")
     axes.set(
-        title=f"Reviewing the {none_missed['share_reviewed']:.0%} of slides that score "
-        f"{none_missed['tumour_score']:.2f} or more\nreaches all {tumours} with tumour",
-        xlabel="Slides reviewed, from the highest score down (%)",
+        title=f"Reviewing the {none_missed['share_reviewed']:.0%} of slides that "
+        f"{' or '.join(which)}\nreaches all {tumours} with tumour",
+        xlabel=f"Slides reviewed (%): {f'the {unscored} without a score, then ' * bool(unscored)}"
+        "from the highest score down",
         ylabel="Slides with tumour missed",
         xlim=(0, 100),
         ylim=(-0.03 * tumours, 1.05 * tumours),

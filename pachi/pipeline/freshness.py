@@ -1,6 +1,5 @@
 """What each slide's results depend on, and so whether those on disk are current."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,8 +12,7 @@ from pachi.datasets.columns import NO_COLUMN
 from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import UNREACHABLE
-from pachi.datasets.reviews import Review, read_reviews, slide_reviews
-from pachi.datasets.spelling import group_key
+from pachi.datasets.reviews import Review
 from pachi.datasets.targets import column_of, known_labels, target_key
 from pachi.errors import InputError, refuse
 from pachi.models.description import DEFAULT_MODEL, Description, read_description
@@ -22,13 +20,11 @@ from pachi.models.rules import THRESHOLDS, Rule
 from pachi.store.layout import Layout, is_whole, store_attributes
 from pachi.store.ownership import Product, slide_product
 
-log = logging.getLogger(__name__)
-
 # Raise the first when a release changes tiles or probabilities, and the second when it changes
 # calls or report files. What an earlier release made is then redone, and never served.
 # tests/test_versions.py fails when results change and these do not.
 RESULTS_VERSION = 3
-REPORTS_VERSION = 4
+REPORTS_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -39,10 +35,20 @@ class SlideJob:
     fingerprint: str
     size: int
     pixels_key: str  # All that decides its tiles and feature maps, but the `mpp` setting.
+    scan: str = ""  # As it was last seen, if it cannot be reached.
+    reviews: tuple[Review, ...] = ()
 
     @property
     def id(self) -> str:
         return self.slide.id
+
+    @property
+    def reviews_key(self) -> str:
+        """A receipt holds that of the reviews which its files show."""
+        return digest(list(map(vars, self.reviews))) if self.reviews else ""
+
+    def is_shown_by(self, receipt: Mapping[str, Any]) -> bool:
+        return bool(receipt.get("reviews", "") == self.reviews_key)
 
 
 def classifying_run(settings: Settings, number: int) -> RunConfig:
@@ -214,17 +220,13 @@ class RunConfig:
             and all(self.layout.of(kind, job.id).exists() for kind in receipt["files"])
         )
 
-    @cached_property
-    def reviews(self) -> dict[str, Review]:
-        return {} if self.embeds else slide_reviews(read_reviews(self.layout.reviews))
-
     def truth(self, slides: Sequence[Slide]) -> list[str]:
-        """Each slide's class, by its review or else by its label. Empty where there is neither."""
+        """The class that each slide's label stands for. Empty where it has none."""
         if self.embeds or self.settings.target:  # Labels are then for the model that is trained.
             return [""] * len(slides)
         if self.model.pooling:
             return self.pooled_truth(slides)
-        labels = [self.reviews.get(slide.name, slide).label for slide in slides]
+        labels = [slide.label for slide in slides]
         if self.subtype_model:  # Its column may be the one that counts as the label.
             own = zip(labels, map(self._pooled_label, slides), strict=True)
             labels = ["" if label == subtype else label for label, subtype in own]
@@ -245,10 +247,6 @@ class RunConfig:
         if not (model and model.pooling):
             return [""] * len(slides)
         classes, labels = model.classes, list(map(self._pooled_label, slides))
-        for number, slide in enumerate(slides):
-            # A review of another model's call is in that model's classes.
-            if (review := self.reviews.get(slide.name)) and review.label in classes:
-                labels[number] = review.label
         given = {target_key(pair.rpartition(":")[0]) for pair in self.settings.labels}
         learnt = [p for p in model.pooling.labels if target_key(p.rpartition(":")[0]) not in given]
         return known_labels(labels, classes, [*learnt, *self.settings.labels])
@@ -257,19 +255,10 @@ class RunConfig:
         """A label that names no class stops the run here, before any work."""
         self.truth(slides)
         self.pooled_truth(slides)
-        names = {slide.name for slide in slides}
-        alike = {group_key(name): name for name in names} if self.reviews else {}
-        for name in sorted(self.reviews.keys() - names):
-            if meant := alike.get(group_key(name)):  # A spreadsheet saves 007 as 7.
-                log.warning(
-                    "The review of %s is not used: no slide has that name. If it is of %s, spell "
-                    "it so in %s.",
-                    *(name, meant, self.layout.reviews),
-                )
 
     def cohort_key(self, jobs: Sequence[SlideJob], receipts: Sequence[Mapping[str, Any]]) -> str:
         """Changes when the cohort's tables would."""
         slides, rows = [job.slide for job in jobs], [r.get("row") for r in receipts]
-        reviews = list(map(vars, self.reviews.values()))
+        reviews = [job.reviews_key for job in jobs]
         truths = self.truth(slides), self.pooled_truth(slides)
         return digest(self.report_key, list(map(vars, slides)), rows, reviews, truths)

@@ -1,12 +1,14 @@
 """The plan of a run, as the main process saves it and as jobs, on any machine, read it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from pachi._plumbing.files import digest, read_json, remove, write_json
 from pachi.config import Settings, defaults
 from pachi.datasets.discovery import Slide
 from pachi.datasets.folders import STATE_FOLDER
+from pachi.datasets.reviews import Review
 from pachi.errors import JobError
 from pachi.models.description import parse_description
 from pachi.pipeline.freshness import RunConfig, SlideJob
@@ -79,7 +81,10 @@ def save_plan(plan: Plan) -> None:
             "subtype_model": run.subtype_model and run.subtype_model.to_json(),
         },
         "batches": list(map(vars, plan.batches)),
-        "work": [vars(job) | {"slide": vars(job.slide)} for job in plan.jobs],
+        "work": [
+            vars(job) | {"slide": vars(job.slide), "reviews": list(map(vars, job.reviews))}
+            for job in plan.jobs
+        ],
     }
     del saved["jobs"]
     write_json(run.folder / PLAN_FILE, saved)
@@ -87,6 +92,11 @@ def save_plan(plan: Plan) -> None:
         markers = set(folder.glob("report*.done"))
         for path in set(folder.iterdir()) - markers if markers else [folder]:
             remove(path)
+
+
+def _job(saved: dict[str, Any]) -> SlideJob:
+    reviews = tuple(Review(**review) for review in saved.get("reviews", ()))
+    return replace(SlideJob(**saved), slide=Slide(**saved["slide"]), reviews=reviews)
 
 
 def load_plan(folder: Path) -> Plan:
@@ -102,7 +112,7 @@ def load_plan(folder: Path) -> Plan:
     subtypes = subtypes and parse_description(subtypes, folder)
     return Plan(
         RunConfig(Settings(**settings), model, int(folder.name), subtypes),
-        [SlideJob(**job | {"slide": Slide(**job["slide"])}) for job in saved["work"]],
+        list(map(_job, saved["work"])),
         [Batch(**batch) for batch in saved["batches"]],
         *(saved[name] for name in ("window", "batch_bytes", "gpus", "on_cluster", "redo")),
     )

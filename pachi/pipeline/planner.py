@@ -4,6 +4,7 @@ Every run is planned afresh from what is on disk. So a new slide shifts no other
 a run that was killed is simply planned again, without the slides that it finished.
 """
 
+import logging
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -14,14 +15,18 @@ from pachi._plumbing.files import read_json, write_json
 from pachi.config import Settings
 from pachi.datasets.demo import DEMO_FINGERPRINT, demo_slide
 from pachi.datasets.discovery import Slide, find_slides
-from pachi.datasets.fingerprint import UNREACHABLE, Samples, fingerprint
+from pachi.datasets.fingerprint import UNREACHABLE, Samples, identify, scan_of
+from pachi.datasets.reviews import remember_scans
 from pachi.errors import InputError, refuse
 from pachi.models.engines.devices import gpu_count
 from pachi.pipeline.embeddings import embedding_layout, embedding_run
 from pachi.pipeline.freshness import RunConfig, SlideJob, classifying_run
 from pachi.pipeline.plan import PLAN_FILE, Batch, Plan, last_number, next_number, save_plan
+from pachi.pipeline.reviewed import with_reviews
 from pachi.store.layout import Layout
 from pachi.store.ownership import cohort_product, refuse_obstacles
+
+log = logging.getLogger(__name__)
 
 MAX_BATCH_SLIDES = 100
 MAX_REPORT_BATCH_SLIDES = 500
@@ -66,7 +71,10 @@ class Planner:
         )
         self._samples_file = layout.state / "samples.json"
         self._samples = Samples(read_json(self._samples_file))
-        jobs = self._find_jobs(run)
+        reviewed = with_reviews(run, self._find_jobs(run))
+        jobs, self._scans = reviewed.jobs, reviewed.scans
+        for why in reviewed.unused:
+            log.warning("%s", why)
         window = settings.parallel_batches or (
             CLUSTER_WINDOW if on_cluster else LOCAL_WINDOW + 2 * gpus
         )
@@ -78,7 +86,9 @@ class Planner:
         self.due = {
             job.id: (place, not run.model.pooling and (reclassify or not run.is_classified(job)))
             for place, job in enumerate(jobs)
-            if job.id in forced or not run.is_reported(job, self.receipts[job.id])
+            if job.id in forced
+            or not run.is_reported(job, self.receipts[job.id])
+            or not job.is_shown_by(self.receipts[job.id])
         }
         self._refuse_obstacles()
         # A small cohort is still cut finely enough to reach every GPU.
@@ -88,16 +98,22 @@ class Planner:
         self._batch_of: dict[str, int] = {}
         self._saved_batches: int | None = None
 
+    def _job(self, run: RunConfig, slide: Slide) -> SlideJob:
+        mark, size, content = identify(slide, self._samples)
+        job = run.job(slide, mark, size)
+        return replace(job, scan=scan_of(content) or run.receipt(job).get("scan", ""))
+
     def _find_jobs(self, run: RunConfig) -> list[SlideJob]:
         settings = run.settings
         if not settings.slides:
             _refuse_demo_over_a_cohort(run.layout)
-            return [run.job(demo_slide(settings.layout.state), DEMO_FINGERPRINT, 0)]
+            demo = run.job(demo_slide(settings.layout.state), DEMO_FINGERPRINT, 0)
+            return [replace(demo, scan=DEMO_FINGERPRINT)]
         if settings.layout.root.exists() and settings.layout.root.samefile(settings.slides):
             raise InputError(f"results={settings.results} is the folder of slides. Name another.")
         slides = find_slides(Path(settings.slides), settings.columns)
         run.check_labels(slides)
-        jobs = [run.job(slide, *fingerprint(slide, self._samples)) for slide in slides]
+        jobs = [self._job(run, slide) for slide in slides]
         # Links into a file system that is down must not turn a finished cohort into a failed one.
         if all(job.fingerprint == UNREACHABLE for job in jobs):
             lost = [f"{slide.path} cannot be reached. Is it a broken link?" for slide in slides]
@@ -148,6 +164,7 @@ class Planner:
         """A saved batch may start at any time, so later requests go into new ones."""
         if self._saved_batches is None:
             write_json(self._samples_file, self._samples.used)
+            remember_scans(self.plan.run.layout.reviews, self._scans)
         if self._saved_batches != len(self.plan.batches):
             save_plan(self.plan)
             self._filling, self._saved_batches = {}, len(self.plan.batches)

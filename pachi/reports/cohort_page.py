@@ -1,11 +1,13 @@
 """index.html, and cohort.js, through which a slide's page knows its patient and its neighbours."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pachi._plumbing.colours import class_colours
 from pachi._plumbing.files import write_text
+from pachi.aggregate.decision import REVIEWER
+from pachi.aggregate.subtypes import UNDETERMINED
 from pachi.datasets.discovery import slide_id
 from pachi.models.description import CATEGORY, Description
 from pachi.models.rules import Rule
@@ -17,20 +19,31 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 STATUSES = ("ok", "no_call", "no_tissue", "failed")
-_RESULT = (
-    *("tumour_score", "tumour_mm2", "largest_focus_mm"),
-    *("call", "likeliest", "probability", "subtype"),
-)
-_SLIDE_COLUMNS = ("slide", *_RESULT, "label", "review", "patient", "reason")
-_PATIENT_COLUMNS = ("patient", *_RESULT, "slides", "deciding_slide", "reason")
+_FINAL = ("final_category", "decided_by", "final_tumour_mm2")
+_MODEL = ("call", "likeliest", "tumour_score", "tumour_mm2", "probability", "subtype")
+_SLIDE_COLUMNS = ("slide", *_FINAL, *_MODEL, "largest_focus_mm", "label", "patient", "reason")
+_PATIENT_COLUMNS = ("patient", *_FINAL, *_MODEL, "slides", "deciding_slide", "reason")
+# These hold figures, or the names of classes that are not the row's own.
+_UNSEARCHED = ("likeliest", "reason")
 
 
-def _marks(row: Row) -> list[str]:
+def _cells(row: Row, chances: Sequence[str]) -> Row:
+    """With the columns that only the page has."""
+    call = row.get("category") or row["status"]
+    return row | {
+        "call": f"{call}, partial" if row["status"] == "partial" else call,
+        "likeliest": None if row.get("category") else row.get("predicted"),
+        "probability": max((row[name] for name in chances if name in row), default=None),
+        "subtype": None if row.get("subtype") == UNDETERMINED else row.get("subtype"),
+        "label": row.get("truth") if chances else row.get("label"),  # Of the column it learnt.
+    }
+
+
+def _marks(row: Row, disagrees: bool) -> list[str]:
     """The filters that a row passes."""
-    marks = [row["status"], row.get("category")]
-    if row.get("truth") and row["category"] not in ("", row["truth"]):
-        marks.append("disagrees")
-    return [mark for mark in (*marks, row.get("review") and "reviewed") if mark]
+    state = {REVIEWER: "reviewed", "": "open"}.get(row["decided_by"])
+    found = row["status"], row["final_category"], state, disagrees and "disagrees"
+    return [mark for mark in found if mark]
 
 
 def _table(
@@ -38,27 +51,19 @@ def _table(
     columns: Sequence[str],
     searched: Sequence[str],
     linked: str,
-    chances: Sequence[str],
+    disagreeing: Collection[str],
 ) -> Row:
-    """A row is its cells, then the id that it links to, its filters, and more text to search."""
-    rows = [
-        row
-        | ({"label": row.get("truth")} if chances else {})  # From the column that the model learnt.
-        | {"call": row.get("category") or row["status"]}
-        | {"likeliest": None if row.get("category") else row.get("predicted")}
-        | {"probability": max((row[name] for name in chances if name in row), default=None)}
-        | ({"subtype": ""} if row.get("subtype") == "undetermined" else {})
-        for row in rows
-    ]
+    """A row is its cells, then the id that it links to, its filters, and the texts to search."""
     shown = [name for name in columns if any(row.get(name) not in (None, "") for row in rows)]
+    texts = [*(name for name in shown if name not in _UNSEARCHED), *searched]
     return {
         "columns": shown,
         "rows": [
             [
                 *(None if row.get(name) == "" else row.get(name) for name in shown),
                 slide_id(str(row[linked])),
-                _marks(row),
-                " ".join(filter(None, map(row.get, searched))),
+                _marks(row, row[columns[0]] in disagreeing),
+                [text for text in map(row.get, texts) if text and isinstance(text, str)],
             ]
             for row in rows
         ],
@@ -82,14 +87,24 @@ def write_cohort_page(
         name for name in sheet_columns if not any(w in name.casefold() for w in ("file", "path"))
     ]
     chances = [f"prob_{name}" for name in classes if model.pooling]
+    slides, people = ([_cells(row, chances) for row in own] for own in (rows, named))
+    wrong = validations[CATEGORY].disagreeing if CATEGORY in validations else {}
     tables = {
-        "slides": _table(rows, _SLIDE_COLUMNS, ["review_note", *searched], "slide", chances),
-        "patients": _table(named, _PATIENT_COLUMNS, [], "deciding_slide", chances),
+        "slides": _table(
+            slides, _SLIDE_COLUMNS, ["review_note", *searched], "slide", wrong.get("slides", ())
+        ),
+        "patients": _table(
+            people, _PATIENT_COLUMNS, [], "deciding_slide", wrong.get("patients", ())
+        ),
+    }
+    tables["patients"]["tallies"] = {
+        row["patient"]: [
+            row[name] for name in ("slides_called", "slides_open", "slides_not_assessable")
+        ]
+        for row in named
     }
     script = render("cohort.js", tables=tables, colours=class_colours(classes))
     write_text(files["script"], script)
-    found = Counter(mark for row in rows for mark in _marks(row))
-    order = [*reversed(classes), *STATUSES[1:], "disagrees", "reviewed"]
     write_page(
         files["page"],
         "index.html",
@@ -99,6 +114,6 @@ def write_cohort_page(
         slides=len(rows),
         patients=len(named),
         tumour=" or ".join(rule.tumour),
-        filters={mark: found[mark] for mark in order if found[mark]},
+        decided=Counter(row["decided_by"] for row in rows),
         validations=validations,
     )

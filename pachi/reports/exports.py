@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from PIL import ImageColor
 from shapely.affinity import translate
 from shapely.geometry import mapping
 
-from pachi._plumbing.colours import FOCUS_COLOUR, class_colours
+from pachi._plumbing.colours import class_colours
 from pachi._plumbing.files import atomic_write, write_text
 from pachi._plumbing.pixels import Array, import_tiatoolbox
-from pachi.aggregate.foci import Focus
 from pachi.models.description import CATEGORY
-from pachi.reports.outlines import focus_outline, tile_boxes
-from pachi.reports.summary import focus_rows
+from pachi.reports.outlines import tile_boxes
+from pachi.reports.places import CONFIRMED, OPEN, PLACE_COLOURS, Place
+from pachi.reports.summary import Summary
 from pachi.store.predictions import Predictions
 
 
@@ -33,9 +33,9 @@ def _measurements(store: Predictions, probabilities: Array) -> dict[str, float]:
     return dict(zip(names, probabilities.astype(float).round(4).tolist(), strict=True))
 
 
-def _qupath_features(store: Predictions) -> list[dict[str, Any]]:
+def _qupath_features(store: Predictions, leading: Array) -> list[dict[str, Any]]:
     classes = store.model.tasks[CATEGORY].classes
-    colours, leading = class_colours(classes), store.probabilities(CATEGORY).argmax(axis=1)
+    colours = class_colours(classes)
     boxes = _boxes(store, (store.grid.x, store.grid.y))  # QuPath counts from the scanned area.
 
     def feature(kind: str, outline: str, tiles: Array) -> dict[str, Any]:
@@ -64,40 +64,38 @@ def _qupath_features(store: Predictions) -> list[dict[str, Any]]:
     return features + [feature("tile", outline, np.array([n])) for n, outline in outlines]
 
 
-def _focus_features(store: Predictions, foci: Sequence[Focus]) -> list[dict[str, Any]]:
-    origin = store.grid.x, store.grid.y
-    classification = {"name": "focus", "color": ImageColor.getrgb(FOCUS_COLOUR)}
-    return [
-        {
-            "type": "Feature",
-            "geometry": mapping(
-                shapely.set_precision(
-                    translate(focus_outline(store, focus), *np.negative(origin)), 1
-                )
-            ),
-            "properties": {
-                "objectType": "annotation",
-                "name": f"Focus {row['focus']}: {focus.category}",
-                "classification": classification,
-                "measurements": {
-                    name: row[name] for name in ("focus", "score", "area_mm2", "diameter_mm")
-                },
+def _focus_feature(place: Place, origin: tuple[int, int]) -> dict[str, Any]:
+    """One that no longer counts as tumour is of another class, so that `focus` selects the rest."""
+    row, kind = place.row, "focus" if place.state in (OPEN, CONFIRMED) else place.state
+    measured = ("focus", "score", "area_mm2", "diameter_mm")
+    return {
+        "type": "Feature",
+        "geometry": mapping(
+            shapely.set_precision(translate(place.outline, *np.negative(origin)), 1)
+        ),
+        "properties": {
+            "objectType": "annotation",
+            "name": f"Focus {place.number}: {place.answer or row['category'] or 'a note'}",
+            "classification": {
+                "name": kind,
+                "color": ImageColor.getrgb(PLACE_COLOURS[place.state]),
             },
-        }
-        for focus, row in zip(foci, focus_rows(store, foci), strict=True)
-    ]
-
-
-def write_qupath(path: Path, store: Predictions, foci: Sequence[Focus]) -> None:
-    """Foci and merged regions as annotations, followed by every tile."""
-    collection = {
-        "type": "FeatureCollection",
-        "features": _focus_features(store, foci) + _qupath_features(store) if len(store) else [],
+            "measurements": {name: row[name] for name in measured if row[name] is not None},
+            "metadata": {name: row[name] for name in ("review", "review_note", "found_by")},
+        },
     }
+
+
+def write_qupath(path: Path, store: Predictions, summary: Summary) -> None:
+    """Foci and merged regions as annotations, followed by every tile."""
+    origin = (store.grid.x, store.grid.y) if "grid" in store.attributes else (0, 0)
+    features = [_focus_feature(place, origin) for place in summary.places]
+    features += _qupath_features(store, summary.leading) if len(store) else []
+    collection = {"type": "FeatureCollection", **summary.decision.cells, "features": features}
     write_text(path, json.dumps(collection, separators=(",", ":")))
 
 
-def write_ome_zarr(path: Path, store: Predictions) -> None:
+def write_ome_zarr(path: Path, store: Predictions, _: Summary) -> None:
     """OME-NGFF 0.4: a channel a class, a pixel a tile, and NaN where there is none."""
     grid, classes = store.grid, store.model.classes
     maps = np.full((len(classes), grid.rows, grid.columns), np.nan, np.float32)
@@ -129,7 +127,7 @@ def write_ome_zarr(path: Path, store: Predictions) -> None:
         )
 
 
-def write_annotation_store(path: Path, store: Predictions) -> None:
+def write_annotation_store(path: Path, store: Predictions, summary: Summary) -> None:
     storage = import_tiatoolbox("annotation.storage", "The tiatoolbox export")
     base: Any = storage.SQLiteStore
 
@@ -142,13 +140,12 @@ def write_annotation_store(path: Path, store: Predictions) -> None:
                 return [option for (option,) in connection.execute("pragma compile_options")]
 
     classes = store.model.tasks[CATEGORY].classes
-    leading = store.probabilities(CATEGORY).argmax(axis=1)
     database = Store()
     database.append_many(
         [
             storage.Annotation(box, {"type": classes[number], **_measurements(store, row)})
             for box, number, row in zip(
-                tile_boxes(store), leading, store["probabilities"], strict=True
+                tile_boxes(store), summary.leading, store["probabilities"], strict=True
             )
         ],
         keys=[str(number) for number in range(len(store))],
@@ -159,7 +156,7 @@ def write_annotation_store(path: Path, store: Predictions) -> None:
     database.close()
 
 
-def write_features(path: Path, store: Predictions) -> None:
+def write_features(path: Path, store: Predictions, _: Summary) -> None:
     from pachi.store.embeddings import new_embeddings
 
     features, name = store["features"], store.attributes["slide"]
@@ -168,7 +165,7 @@ def write_features(path: Path, store: Predictions) -> None:
         dataset[:] = features
 
 
-EXPORTERS: dict[str, Callable[[Path, Predictions], None]] = {
+EXPORTERS: dict[str, Callable[[Path, Predictions, Summary], None]] = {
     "ome-zarr": write_ome_zarr,
     "tiatoolbox": write_annotation_store,
     "features": write_features,

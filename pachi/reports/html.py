@@ -20,11 +20,16 @@ def data_uri(image: Image.Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
+def words(name: str) -> str:
+    """A class or a status, as a page spells it."""
+    return name.replace("_", " ")
+
+
 @cache
 def _templates() -> Environment:
     loader = FileSystemLoader(Path(__file__).with_name("templates"))
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    environment.filters["uri"] = data_uri
+    environment.filters |= {"uri": data_uri, "words": words}
     environment.filters["percent"] = lambda share: "?" if share is None else f"{share:.0%}"
     return environment
 

@@ -1,17 +1,17 @@
 """Every file of a slide that follows from its store."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pachi._plumbing.csv_files import write_csv
+from pachi.datasets.reviews import Review
 from pachi.models.description import SUBTYPE, Description
 from pachi.models.rules import Rule
 from pachi.reports.exports import EXPORTERS, write_qupath
 from pachi.reports.heatmap import draw_layers, write_heatmap, write_no_heatmap
 from pachi.reports.slide_page import write_slide_page
-from pachi.reports.summary import focus_rows, summarise, with_subtype
+from pachi.reports.summary import summarise, with_subtype
 from pachi.store.predictions import Predictions
 
 REPORT_COLUMNS = [
@@ -24,6 +24,7 @@ def write_slide_files(
     name: str,
     store: Predictions,
     rule: Rule,
+    reviews: Sequence[Review],
     paths: Mapping[str, Path],
     note: str = "",
     subtype_model: Description | None = None,
@@ -33,7 +34,7 @@ def write_slide_files(
 
     Returns the kinds written, and the slide's result as JSON values, for the cohort's tables.
     """
-    summary, subtype = summarise(store, rule), None
+    summary, subtype = summarise(store, rule, reviews), None
     tasks = {task: (own.classes, summary.classes) for task, own in store.model.tasks.items()}
     if subtype_model and subtype_model.pooling:
         if summary.foci and subtype_store is not None:
@@ -50,7 +51,7 @@ def write_slide_files(
     table = store.table()
     tiles = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
     write_csv(paths["tiles"], tiles, list(table))
-    write_qupath(paths["qupath"], store, summary.foci)
+    write_qupath(paths["qupath"], store, summary)
     written = ["report", "tiles", "qupath", "heatmap"]
     layers = draw_layers(store, summary) if store.surveyed else None
     if layers:
@@ -58,12 +59,12 @@ def write_slide_files(
     else:
         write_no_heatmap(paths["heatmap"], summary)
     for kind in [kind for kind in EXPORTERS if kind in paths] if len(store) else ():
-        EXPORTERS[kind](paths[kind], store)
+        EXPORTERS[kind](paths[kind], store, summary)
         written.append(kind)
-    links = {kind: os.path.relpath(paths[kind], paths["page"].parent) for kind in written}
-    write_slide_page(paths["page"], name, store, summary, layers, rule, links, note, subtype)
+    files = {kind: paths[kind] for kind in written}
+    write_slide_page(paths["page"], name, store, summary, layers, rule, files, note, subtype)
     return [*written, "page"], {
         "row": summary.figures,
         "versions": store.attributes["versions"],
-        "foci": focus_rows(store, summary.foci),
+        "foci": [place.row for place in summary.places],
     }

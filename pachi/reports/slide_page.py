@@ -1,5 +1,8 @@
 """A slide's page: the call, and the tissue behind it."""
 
+import base64
+import gzip
+import os
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -13,7 +16,8 @@ from pachi.aggregate.foci import SHOWN_FOCI
 from pachi.models.rules import Rule
 from pachi.reports.heatmap import Layers, draw_layers, flattened, legend
 from pachi.reports.html import write_page
-from pachi.reports.summary import Summary, focus_rows
+from pachi.reports.places import PLACE_COLOURS
+from pachi.reports.summary import Summary
 from pachi.store.predictions import Predictions
 
 SHOWN_TILES = 4
@@ -27,6 +31,8 @@ _DOWNLOADS = {
     "tiatoolbox": "Annotation store (tiatoolbox)",
     "features": "Features (HDF5)",
 }
+# From disk, a browser would show the one as text, and save the other under the tiles' file name.
+_CARRIED = ("qupath", "report")
 
 
 def _spotlight(tile: Array, evidence: Array) -> Image.Image:
@@ -38,9 +44,10 @@ def _spotlight(tile: Array, evidence: Array) -> Image.Image:
 
 
 def _on_map(store: Predictions, tile: int) -> dict[str, float]:
-    """A tile's centre, in percent of the map."""
+    """A tile's centre, in level-0 pixels and in percent of the map."""
+    x, y = store.centre(tile)
     top, left = 100 * (store.places[tile] + 0.5) / (store.grid.rows, store.grid.columns)
-    return {"left": round(left, 2), "top": round(top, 2)}
+    return {"x": x, "y": y, "left": round(left, 2), "top": round(top, 2)}
 
 
 def _foci(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
@@ -49,14 +56,15 @@ def _foci(store: Predictions, summary: Summary) -> list[dict[str, Any]]:
     for kind in ("top", "focus") if summary.foci else ():
         if f"{kind}_index" in store.group:
             kept.update(zip(store[f"{kind}_index"].tolist(), store[f"{kind}_tiles"], strict=True))
-    shown = focus_rows(store, summary.foci[:SHOWN_FOCI])
-    for row, focus in zip(shown, summary.foci, strict=False):
+    shown = []
+    for place, focus in zip(summary.places, summary.foci[:SHOWN_FOCI], strict=False):
         tile = next((n for n in focus.tiles.tolist() if n in kept), focus.tiles[0])
         if (rgb := kept.get(tile)) is None:
             px = len(store["overview"]) // store.grid.rows
             y, x = px * store.places[tile]
             rgb = resample(store["overview"][y : y + px, x : x + px], (TILE_PX, TILE_PX))
-        row.update(picture=Image.fromarray(rgb), coarse=tile not in kept, **_on_map(store, tile))
+        seen = {"picture": Image.fromarray(rgb), "coarse": tile not in kept, "state": place.state}
+        shown.append(place.row | seen | _on_map(store, tile))
     return shown
 
 
@@ -68,7 +76,6 @@ def _shown_tile(store: Predictions, kept: int, classes: list[int]) -> dict[str, 
         "picture": Image.fromarray(rgb),
         "evidence": _spotlight(rgb, evidence) if evidence.any() else None,
         "probability": store["probabilities"][tile, classes].sum(),
-        **dict(zip("xy", store["coords"][tile], strict=True)),
         **_on_map(store, tile),
     }
 
@@ -80,7 +87,7 @@ def _tile_groups(store: Predictions, summary: Summary, rule: Rule) -> list[dict[
     classes, index, letters = store.tiles.classes, store["top_index"], iter(ascii_lowercase)
     wanted = [] if summary.foci else [(rule.tumour, np.ones(len(index), bool))]
     if summary.category:
-        leads = store.tiles.probabilities[index].argmax(axis=1) == classes.index(summary.category)
+        leads = summary.leading[index] == classes.index(summary.category)
         wanted.append(([summary.category], summary.call.support[index] & leads))
     groups = []
     for names, fits in wanted:
@@ -103,7 +110,6 @@ def _attended(store: Predictions, summary: Summary) -> dict[str, Any] | None:
             "letter": letter,
             "picture": Image.fromarray(rgb),
             "attention": store["attention"][tile],
-            **dict(zip("xy", store["coords"][tile], strict=True)),
             **_on_map(store, tile),
         }
         for letter, tile, rgb in zip(
@@ -124,6 +130,16 @@ def _subtype(store: Predictions, summary: Summary) -> dict[str, Any]:
     }
 
 
+def _download(kind: str, file: Path, page: Path) -> dict[str, str]:
+    packed = gzip.compress(file.read_bytes(), 3, mtime=0) if kind in _CARRIED else b""
+    return {
+        "title": _DOWNLOADS[kind],
+        "place": os.path.relpath(file, page.parent.parent),
+        "name": "" if file.is_dir() else f"{page.stem}-{kind}{file.suffix}",
+        "packed": base64.b64encode(packed).decode(),
+    }
+
+
 def write_slide_page(
     path: Path,
     name: str,
@@ -131,7 +147,7 @@ def write_slide_page(
     summary: Summary,
     layers: Layers | None,
     rule: Rule,
-    links: dict[str, str],
+    files: dict[str, Path],
     note: str,
     subtype: tuple[Predictions, Summary] | None,
 ) -> None:
@@ -159,7 +175,7 @@ def write_slide_page(
         rule=rule,
         layers=layers,
         legend=legend(store, summary) if layers else [],
-        support_mm2=call and store.areas_mm2[call.support].sum(),
+        place_colours=PLACE_COLOURS,
         foci=_foci(store, summary),
         tile_groups=_tile_groups(store, summary, rule),
         attended=_attended(store, summary),
@@ -167,8 +183,5 @@ def write_slide_page(
         tile_um=TILE_PX * (store.model.mpp or 0),
         stain=list(map(Image.fromarray, store["stain_example"])) if normalised else [],
         record=record,
-        downloads=[
-            (_DOWNLOADS[kind], link, f"{path.stem}-{kind}{Path(link).suffix}")
-            for kind, link in links.items()
-        ],
+        downloads=[_download(kind, file, path) for kind, file in files.items()],
     )

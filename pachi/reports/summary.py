@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from pachi._plumbing.pixels import Array
 from pachi.aggregate.call import Call, answer_cells, answer_columns, if_safe
 from pachi.aggregate.callers import caller_of
-from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tumour_figures
+from pachi.aggregate.decision import Answers, Decision, decide_slide
+from pachi.aggregate.foci import TUMOUR_COLUMNS, Focus, find_foci, tile_classes, tumour_figures
 from pachi.aggregate.subtypes import UNDETERMINED, among, vote_subtype
 from pachi.aggregate.tiles import tier_probability
+from pachi.datasets.reviews import Review, whole_slide
 from pachi.models.description import CATEGORY, SUBTYPE, Description
 from pachi.models.rules import CallRule, Pooling, Rule
 from pachi.reports.exclusions import (
@@ -19,6 +23,7 @@ from pachi.reports.exclusions import (
     why_not_cleared,
     without_tiles,
 )
+from pachi.reports.places import Place, find_places, unmeasured_places
 from pachi.slides.quality import EXCLUDED, Tile
 from pachi.store.predictions import Predictions
 
@@ -29,6 +34,10 @@ class Summary:
     reason: str
     call: Call | None = None
     foci: list[Focus] = field(default_factory=list)
+    leading: Array = field(default_factory=lambda: np.zeros(0, int))  # Each tile's class.
+    places: list[Place] = field(default_factory=list)  # The foci, then those that reviewers added.
+    said: Review | None = None  # Of the slide as a whole.
+    decision: Decision = field(default_factory=Decision)
     figures: dict[str, Any] = field(default_factory=dict)  # Cells of cohort.csv.
     classes: dict[str, dict[str, Any]] = field(default_factory=dict)  # Cells of reports/<id>.csv.
 
@@ -52,29 +61,9 @@ def result_columns(model: Description, rule: Rule, subtypes: Description | None)
     ]
 
 
-def focus_rows(store: Predictions, foci: Sequence[Focus]) -> list[dict[str, Any]]:
-    """As in foci.csv. x and y are the centre of a focus's most probable tile, in level-0 pixels."""
-    rows = []
-    for number, focus in enumerate(foci, 1):
-        x, y = store["coords"][focus.tiles[0]].tolist()
-        rows.append(
-            {
-                "focus": number,
-                "category": focus.category,
-                "score": round(focus.score, 4),
-                "area_mm2": round(focus.area_mm2, 4),
-                "diameter_mm": round(focus.diameter_mm, 2),
-                "x": x + store.grid.step_x // 2,
-                "y": y + store.grid.step_y // 2,
-            }
-        )
-    return rows
-
-
 def _shares(
-    names: list[str], mean: Array, votes: Array, areas: Array, called: str
+    names: list[str], mean: Array, leading: Array, areas: Array, called: str
 ) -> dict[str, Any]:
-    leading = votes.argmax(axis=1)
     return {
         name: {
             "probability": float(mean[number]),
@@ -91,8 +80,8 @@ def _add_subtype(summary: Summary, store: Predictions, call: Call, rule: CallRul
     names, votes = store.model.tasks[SUBTYPE].classes, store.probabilities(SUBTYPE)
     if voted := vote_subtype(call, store.areas_mm2, votes, names, rule):
         mean, subtype = voted
-        votes = among(votes[call.support], names, rule.subtypes[call.category])
-        summary.classes |= _shares(names, mean, votes, store.areas_mm2[call.support], subtype)
+        leading = among(votes[call.support], names, rule.subtypes[call.category]).argmax(axis=1)
+        summary.classes |= _shares(names, mean, leading, store.areas_mm2[call.support], subtype)
         summary.figures |= {
             "subtype": subtype,
             "subtype_top": names[mean.argmax()],
@@ -104,13 +93,12 @@ def _add_foci_and_areas(summary: Summary, store: Predictions, call: Call, rule: 
     tiles, classes = store.tiles, list(store.tiles.classes)
     summary.foci = foci = find_foci(tiles, rule)
     if foci and not call.category:
-        (first,) = focus_rows(store, foci[:1])
+        x, y = store.centre(foci[0].tiles[0])
         summary.reason += (
-            f" Look at focus 1 of {len(foci)}: {first['diameter_mm']:.1f} mm wide, "
-            f"at x {first['x']}, y {first['y']}."
+            f" Look at focus 1 of {len(foci)}: {foci[0].diameter_mm:.1f} mm wide, at x {x}, y {y}."
         )
     mean, areas = tiles.mean_over(call.support), tiles.areas_mm2
-    summary.classes = _shares(classes, mean, tiles.probabilities, areas, call.category)
+    summary.classes = _shares(classes, mean, summary.leading, areas, call.category)
     score = float(tier_probability(call.probabilities, classes, rule.tumour))
     summary.figures |= tumour_figures(foci, score, float(areas.sum()))
     summary.figures |= {f"area_{name}_mm2": c["area_mm2"] for name, c in summary.classes.items()}
@@ -124,6 +112,7 @@ def _with_tiles(store: Predictions, rule: Rule, excluded: dict[Tile, float]) -> 
     else:
         call = if_safe(call, tiles, rule, unseen_mm2(excluded), why_not_cleared(store, excluded))
     summary = Summary("ok" if call.category else "no_call", call.reason, call)
+    summary.leading = tile_classes(tiles, rule)
     summary.figures = answer_cells(tiles.classes, call.probabilities)
     summary.figures["tissue_mm2"] = round(float(tiles.areas_mm2.sum()), 4)
     if isinstance(rule, CallRule):
@@ -169,7 +158,27 @@ def embedding_row(store: Predictions) -> dict[str, Any]:
     return about | {"tiles": len(store), "tissue_mm2": area}
 
 
-def summarise(store: Predictions, rule: Rule) -> Summary:
+def _add_reviews(
+    summary: Summary, store: Predictions, rule: Rule, reviews: Sequence[Review]
+) -> None:
+    classes, area = store.model.tasks[CATEGORY].classes, None
+    if rule.tumour and store.surveyed:
+        summary.places, area = find_places(store, summary.foci, reviews, classes, rule.tumour)
+    elif rule.tumour:
+        summary.places = unmeasured_places(reviews, rule.tumour)
+    summary.said = said = whole_slide(reviews)
+    by_size = sorted(summary.places, key=lambda place: -(place.area_mm2 or 0))
+    answers = Answers(
+        said.answer if said else "",
+        [place.answer for place in by_size if place.focus],
+        [place.answer for place in by_size if not place.focus],
+    )
+    summary.decision = decide_slide(summary.category, answers, classes, rule.tumour, area)
+    summary.figures |= summary.decision.cells
+    summary.figures |= {"review": answers.slide, "review_note": said.note if said else ""}
+
+
+def summarise(store: Predictions, rule: Rule, reviews: Sequence[Review] = ()) -> Summary:
     record, model = store.attributes, store.model
     if store.surveyed:
         excluded = excluded_areas(store)
@@ -197,4 +206,5 @@ def summarise(store: Predictions, rule: Rule) -> Summary:
         "pachi_version": record["versions"]["pachi"],
         "fingerprint": record["fingerprint"],
     }
+    _add_reviews(summary, store, rule, reviews)
     return summary

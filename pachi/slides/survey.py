@@ -91,7 +91,7 @@ class Survey:
         return USUAL_GLASS if self.glass is None else self.glass
 
 
-def _read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
+def read_overview(reader: GridReader, threads: int) -> tuple[Array, Array]:
     """The overview, and which tiles could not be read for it."""
     grid, source = reader.grid, reader.source
     px = next((n for n in (16, 32) if n * max(grid.rows, grid.columns) >= OVERVIEW_PX), 64)
@@ -171,7 +171,7 @@ def survey_slide(reader: GridReader, roi: Path | None, threads: int) -> Survey:
                 "small. Check that it belongs to this slide."
             )
     reader.lighting = reader.ink = None
-    overview, unreadable = _read_overview(reader, threads)
+    overview, unreadable = read_overview(reader, threads)
     coarse = overview
     if (factor := len(overview) // grid.rows // MASK_PX) > 1:
         coarse = np.asarray(Image.fromarray(overview).reduce(factor))

@@ -95,6 +95,7 @@ class Layout:
             "cohort": "cohort.csv",
             "patients": "patients.csv",
             "foci": "foci.csv",
+            "summary": "summary.csv",
             "page": "index.html",
             "script": "cohort.js",
             "methods": "methods.txt",

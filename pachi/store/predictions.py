@@ -56,6 +56,11 @@ class Predictions:
         coverage = self["tile_coverage"][tuple(self.places.T)].astype(float)
         return np.asarray(coverage * self.grid.tile_mm2)
 
+    def centre(self, tile: int) -> tuple[int, int]:
+        """Where a tile is said to be, in level-0 pixels."""
+        x, y = self["coords"][tile].tolist()
+        return x + self.grid.step_x // 2, y + self.grid.step_y // 2
+
     def probabilities(self, task: str) -> Array:
         return self["probabilities"][:, self.model.columns(task)].astype(float)
 

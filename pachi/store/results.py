@@ -20,8 +20,8 @@ def read_table(path: Path, also: Sequence[str] = ()) -> pd.DataFrame:
     """Only our own figures become numbers: a slide named 007 or NA keeps its name."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False)
     figures = (
-        r"confidence|subtype_probability|mpp|tiles|slides(_called)?|max_risk"
-        r"|(tissue|tumour|area_.*|excluded_.*|min_area|certain_area)_mm2|foci|largest_focus_mm"
+        r"confidence|subtype_probability|mpp|tiles|slides(_called|_open|_not_assessable)?|max_risk"
+        r"|(tissue|(final_)?tumour|area_.*|excluded_.*|min_area|certain_area)_mm2|foci|largest_focus_mm"
         r"|tumour_(score|fraction)|min_(confidence.*|fraction)|focus_confidence"
         r"|(subtype_)?prob_.*"
     )
@@ -73,6 +73,10 @@ class Results:
     @property
     def patients(self) -> pd.DataFrame:
         return self._table("patients")
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self._table("summary")
 
     @property
     def foci(self) -> pd.DataFrame:

@@ -14,11 +14,11 @@ from pachi._plumbing.processes import Crash, isolated_map, usable_cores
 from pachi._plumbing.progress import progress
 from pachi._plumbing.sizes import TILE_PX
 from pachi._plumbing.versions import code_digest
+from pachi.datasets.corrections import ReviewedSlide
 from pachi.datasets.discovery import Slide
 from pachi.datasets.fingerprint import fingerprint
 from pachi.datasets.patch import Patch
 from pachi.datasets.patches import site_and_subtype
-from pachi.datasets.reviews import ReviewedSlide
 from pachi.errors import PachiError, SlideError, refuse
 from pachi.slides.quality import Tile
 from pachi.slides.readers.formats import open_slide
@@ -50,7 +50,7 @@ def _labelled_tiles(slide: Slide, reader: GridReader, survey: Survey) -> dict[st
         said = np.full(survey.tiles.shape, "", object)
         for label, outline in slide.outlines:
             said[tiles_within([shapely.make_valid(shapely.from_wkt(outline))], grid)] = label
-        return {label: said == label for label, _ in slide.outlines}
+        return {label: said == label for label, _ in slide.outlines if label}
     if slide.roi:
         regions = drawn_regions(reader, Path(slide.roi))
         drawn = {label: tiles_within([area], grid) for label, area in regions.items()}

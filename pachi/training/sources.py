@@ -10,10 +10,11 @@ from typing import Any
 
 from pachi.datasets.bach import read_bach
 from pachi.datasets.breakhis import CATEGORY_OF, read_breakhis
+from pachi.datasets.corrections import reviewed_slides
 from pachi.datasets.discovery import Slide, find_slides
 from pachi.datasets.patch import Patch
 from pachi.datasets.patches import read_patches
-from pachi.datasets.reviews import holds_reviews, reviewed_slides
+from pachi.datasets.reviews import holds_reviews
 from pachi.errors import InputError, refuse
 from pachi.training.options import TrainingOptions
 

@@ -4,28 +4,23 @@ import getpass
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import shapely
 
 from pachi._plumbing.colours import class_colours
-from pachi.datasets.demo import DEMO_FINGERPRINT
 from pachi.datasets.discovery import Slide, printable
-from pachi.datasets.fingerprint import fingerprint
-from pachi.datasets.reviews import MAX_NOTE_CHARACTERS, Review
-from pachi.errors import InputError, PachiError, SlideError
+from pachi.datasets.reviews import ADDED, MAX_NOTE_CHARACTERS, NO_ANSWER, NOT_ASSESSABLE, Review
+from pachi.errors import InputError
 from pachi.models.description import CATEGORY
 from pachi.models.rules import Pooling, Rule
-from pachi.reports.outlines import focus_outline, tiles_outline
-from pachi.reports.summary import focus_rows, summarise
-from pachi.slides.readers.formats import open_slide
-from pachi.slides.survey import GridReader
+from pachi.reports.outlines import tiles_outline
+from pachi.reports.places import PLACE_COLOURS, Place
+from pachi.reports.summary import Summary, summarise
 from pachi.store.predictions import Predictions
-from pachi.viewer.pictures import PICTURE_PX, Pyramid
+from pachi.viewer.pictures import PICTURE_PX, Pyramid, open_pyramid
 
-ADDED = "added"
 MAX_OUTLINE_CHARACTERS = 30_000  # A spreadsheet's cell holds a little more.
 
 
@@ -37,63 +32,59 @@ def _as_text(outline: Any) -> str:
     return "" if outline.is_empty else str(text)
 
 
-class Case:
-    def __init__(self, slide: Slide, store: Predictions, rule: Rule) -> None:
-        self.slide, self._store, self._rule = slide, store, rule
-        self._classes = store.model.tasks[CATEGORY].classes
-        self._summary = summarise(store, rule)
-        self.pyramid = Pyramid(store, self._open_reader) if store.surveyed else None
+def _shown(place: Place) -> dict[str, Any]:
+    rings = shapely.get_rings(shapely.get_parts(place.outline))
+    return place.row | {
+        "state": place.state,
+        "rings": [shapely.get_coordinates(ring).round().tolist() for ring in rings],
+    }
 
-    def _open_reader(self) -> GridReader:
-        """Raises SlideError unless the file is the one that was classified."""
-        record, model = self._store.attributes, self._store.model
-        if record["fingerprint"] not in (DEMO_FINGERPRINT, fingerprint(self.slide)[0]):
-            raise SlideError("has been moved or changed since it was classified. Run pachi again.")
-        assert model.mpp
-        source = open_slide(Path(self.slide.path))
-        return GridReader(source, model.mpp, self.slide.mpp, record["settings"]["mpp"])
+
+class Case:
+    def __init__(self, slide: Slide, scan: str, store: Predictions, rule: Rule) -> None:
+        self.slide, self._scan, self._store, self._rule = slide, scan, store, rule
+        self._classes = store.model.tasks[CATEGORY].classes
 
     @cached_property
-    def _outlines(self) -> list[Any]:
-        return [focus_outline(self._store, focus) for focus in self._summary.foci]
+    def pyramid(self) -> Pyramid | None:
+        return open_pyramid(self.slide, self._store)
 
-    def _map(self, pyramid: Pyramid) -> dict[str, Any]:
-        store, grid, trouble = self._store, self._store.grid, ""
-        try:
-            pyramid.reader  # noqa: B018
-        except PachiError:
-            trouble = "The file has moved or changed, or cannot be read here. This is its overview."
-        tiles = []
+    def summary(self, reviews: Sequence[Review]) -> Summary:
+        return summarise(self._store, self._rule, reviews)
+
+    def _map(self, pyramid: Pyramid, summary: Summary) -> dict[str, Any]:
+        store, tiles = self._store, []
         if len(store):
-            probabilities = store.probabilities(CATEGORY)
             if isinstance(self._rule, Pooling):
                 tumour = store["attention"] / store["attention"].max()
             else:
                 tumour = store.tiles.probability_of(self._rule.tumour)
-            tiles = (
-                np.column_stack(
-                    [store.places, probabilities.argmax(axis=1), (100 * tumour).round()]
-                )
-                .astype(int)
-                .tolist()
-            )
+            columns = store.places, summary.leading, (100 * tumour).round()
+            tiles = np.column_stack(columns).astype(int).tolist()
         return {
             "size": pyramid.size,
             "picturePx": PICTURE_PX,
-            "unitUm": pyramid.unit_um,
-            "origin": (grid.x, grid.y),
+            # A slide may have failed for its pixel size.
+            "unitUm": pyramid.unit_um if summary.status != "failed" else None,
+            "origin": (pyramid.grid.x, pyramid.grid.y),
             "unitsPerPx": pyramid.units_per_px,
             "tileSize": pyramid.tile_size,
-            "tiles": tiles,  # Row, column, leading class, and percent tumour or attention.
-            "trouble": trouble,
+            "tiles": tiles,  # Row, column, class, and percent tumour or attention.
+            "isWhole": bool(pyramid.reader),
+        }
+
+    def answers(self, reviews: Sequence[Review]) -> dict[str, Any]:
+        """All that an answer can change. The first place is the whole slide."""
+        summary, shown = self.summary(reviews), ("time", "reviewer", "focus", "label", "note")
+        whole = {name: summary.figures[name] for name in ("category", "review", "review_note")}
+        return {
+            "places": [whole, *map(_shown, summary.places)],
+            "final": summary.decision.cells,
+            "history": [{name: getattr(review, name) for name in shown} for review in reviews],
         }
 
     def describe(self) -> dict[str, Any]:
-        summary = self._summary
-        foci = focus_rows(self._store, summary.foci)
-        for row, outline in zip(foci, self._outlines, strict=True):
-            rings = shapely.get_rings(shapely.get_parts(outline))
-            row["rings"] = [shapely.get_coordinates(ring).round().tolist() for ring in rings]
+        summary = self.summary(())
         return {
             "id": self.slide.id,
             "status": summary.status,
@@ -101,74 +92,80 @@ class Case:
             "reason": summary.reason,
             "score": summary.figures.get("tumour_score"),
             "colours": list(class_colours(self._classes).items()),
-            "strength": "tumour is likelier" if self._rule.tumour else "attention is higher",
-            "foci": foci,
-            "map": self.pyramid and self._map(self.pyramid),
+            "placeColours": PLACE_COLOURS,
+            "tumour": self._rule.tumour,
+            "map": self.pyramid and self._map(self.pyramid, summary),
         }
 
-    def said(self, reviews: Sequence[Review]) -> list[dict[str, Any]]:
-        """This slide's reviews. A focus is known by its place, since thresholds renumber foci."""
-        said = []
-        for review in reviews:
-            if review.slide == self.slide.name:
-                place = review.focus and shapely.Point(float(review.x), float(review.y))
-                within = (n for n, area in enumerate(self._outlines, 1) if area.contains(place))
-                focus = review.focus if review.focus in ("", ADDED) else next(within, ADDED)
-                shown = ("time", "reviewer", "x", "y", "label", "note")
-                said.append({"focus": focus, **{name: getattr(review, name) for name in shown}})
-        return said
-
-    def _whole(self, label: str) -> Any:
+    def _whole(self, label: str, summary: Summary) -> Any:
         """The tissue that a slide's label stands for. A lesion is only a part of its slide."""
-        rule = self._rule
-        if len(self._store) and (isinstance(rule, Pooling) or label in rule.tiers[0]):
-            return tiles_outline(self._store, slice(None))
-        if (call := self._summary.call) and call.category == label:
-            return tiles_outline(self._store, call.support)
-        return shapely.union_all(self._outlines)
+        rule, store = self._rule, self._store
+        if not len(store) or label not in self._classes:
+            return shapely.Polygon()
+        if isinstance(rule, Pooling) or label in rule.tiers[0]:
+            return tiles_outline(store, slice(None))
+        if (call := summary.call) and call.category == label:
+            return tiles_outline(store, call.support)
+        return shapely.union_all([tiles_outline(store, focus.tiles) for focus in summary.foci])
 
-    def review(self, answer: Mapping[str, Any]) -> Review:
-        """Raises InputError for an answer that the page would not send."""
-        label, focus, note = answer.get("label"), answer.get("focus", ""), answer.get("note", "")
-        if label not in self._classes:
+    def _tile_at(self, x: int, y: int) -> Any:
+        if not (self._rule.tumour and self.pyramid):
+            raise InputError("A focus cannot be added to this slide.")
+        grid = self.pyramid.grid
+        row, column = (y - grid.y) // grid.step_y, (x - grid.x) // grid.step_x
+        if not (0 <= row < grid.rows and 0 <= column < grid.columns):
+            raise InputError("That place is outside the slide.")
+        return shapely.box(*grid.box(row, column))
+
+    def _focus(
+        self, answer: Mapping[str, Any], summary: Summary
+    ) -> tuple[Review | None, str, str, Any]:
+        """What was said of it before, its `focus` and `called` cells, and its outline."""
+        x, y, is_added = answer.get("x"), answer.get("y"), answer["focus"] == ADDED
+        if not (isinstance(x, int) and isinstance(y, int)):
+            raise InputError("A focus needs its x and y.")
+        for place in summary.places:
+            if (place.x, place.y) == (x, y) and is_added != bool(place.focus):
+                if place.focus:
+                    outline = tiles_outline(self._store, place.focus.tiles)
+                    return place.said, str(place.number), place.focus.category, outline
+                assert place.said
+                return place.said, place.said.focus, place.said.called, place.outline
+        if not is_added:
+            raise InputError("The results have changed since this page was opened. Reload it.")
+        return None, ADDED, "", self._tile_at(x, y)
+
+    def review(self, answer: Mapping[str, Any], reviews: Sequence[Review]) -> Review | None:
+        """None if it says nothing new. Raises InputError for one that the page would not send."""
+        label, note, summary = answer.get("label"), answer.get("note", ""), self.summary(reviews)
+        if label not in (*self._classes, NOT_ASSESSABLE, NO_ANSWER):
             raise InputError(f"Choose one of {', '.join(self._classes)}.")
         if not isinstance(note, str) or len(note) > MAX_NOTE_CHARACTERS:
             raise InputError(f"A note is text of at most {MAX_NOTE_CHARACTERS:,} characters.")
-        store, place = self._store, ("", "")
-        if not focus:
-            called, outline = self._summary.category or self._summary.status, self._whole(label)
+        if not self._scan:
+            raise InputError("This slide's file could not be reached, so it cannot be reviewed.")
+        if answer.get("focus"):
+            before, focus, called, outline = self._focus(answer, summary)
+            place = str(answer["x"]), str(answer["y"])
         else:
-            x, y = answer.get("x"), answer.get("y")
-            if not (all(isinstance(n, int) and abs(n) < 2**40 for n in (x, y)) and len(store)):
-                raise InputError("A focus needs its x and y, on a slide with tissue.")
-            place, corners = (str(x), str(y)), store["coords"]
-            within = ((np.array([x, y]) - corners) // (store.grid.step_x, store.grid.step_y)) == 0
-            under = np.flatnonzero(within.all(axis=1))
-            numbers = [
-                n for n, found in enumerate(self._summary.foci) if np.isin(under, found.tiles).any()
-            ]
-            if not len(under) or not (numbers or focus == ADDED):
-                raise InputError(
-                    "No classified tissue or focus lies there. If results have changed, reload."
-                )
-            if focus == ADDED:
-                leading = store.probabilities(CATEGORY)[under[0]].argmax()
-                called, outline = self._classes[leading], tiles_outline(store, under)
-            else:
-                focus, outline = numbers[0] + 1, self._outlines[numbers[0]]
-                called = self._summary.foci[numbers[0]].category
+            before, focus, called = summary.said, "", summary.category or summary.status
+            place, outline = ("", ""), self._whole(label, summary)
+        note, store = " ".join(note.split()), self._store
+        if (label, note) == ((before.label, before.note) if before else (NO_ANSWER, "")):
+            return None
         own_mpp = store.attributes.get("mpp_source") in ("sheet", "setting")
         return Review(
             datetime.now(UTC).isoformat(timespec="seconds"),
             getpass.getuser(),
             self.slide.name,
             self.slide.patient,
-            str(focus or ""),
+            focus,
             *place,
             called,
             label,
-            " ".join(note.split()),
+            note,
             printable(self.slide.path),
             str(store.grid.mpp_x) if own_mpp else "",
             _as_text(outline),
+            self._scan,
         )

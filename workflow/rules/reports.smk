@@ -72,6 +72,11 @@ rule cohort:
             caption="../report/patients.rst",
             category="Cohort",
         ),
+        summary=report(
+            str(PACHI.paths.cohort_files["summary"]),
+            caption="../report/summary.rst",
+            category="Cohort",
+        ),
         foci=PACHI.paths.cohort_files["foci"],
         page=PACHI.paths.cohort_files["page"],
         script=PACHI.paths.cohort_files["script"],

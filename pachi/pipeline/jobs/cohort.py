@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from pachi._plumbing.csv_files import write_csv
@@ -43,17 +44,14 @@ def _write_tables(plan: Plan, receipts: list[dict[str, Any]]) -> None:
         return
     subtypes = run.pooled_truth(slides) if run.subtype_model else [""] * len(slides)
     results = [
-        CohortSlide(
-            slide,
-            receipt,
-            truth,
-            run.reviews.get(slide.name),
-            subtype,
-            _trained_on(run, slide) if truth or subtype else "",
+        CohortSlide(job.slide, job.scan, receipt, job.reviews, truth, subtype)
+        for job, receipt, truth, subtype in zip(
+            plan.jobs, receipts, run.truth(slides), subtypes, strict=True
         )
-        for slide, receipt, truth, subtype in zip(
-            slides, receipts, run.truth(slides), subtypes, strict=True
-        )
+    ]
+    results = [
+        replace(item, trained_on=_trained_on(run, item.slide)) if item.is_labelled else item
+        for item in results
     ]
     note = "" if run.settings.slides else DEMO_NOTE
     write_cohort_files(run.layout, run.model, run.rule, results, note, run.subtype_model)

@@ -36,21 +36,23 @@ def _write_files(run: RunConfig, job: SlideJob, retry: bool) -> dict[str, Any]:
     paths = {kind: layout.of(kind, job.id) for kind in (*REPORTS, *run.settings.exports)}
     note = DEMO_NOTE if job.fingerprint == DEMO_FINGERPRINT else ""
     written, result = write_slide_files(
-        job.slide.name, store, run.rule, paths, note, run.subtype_model, subtypes
+        job.slide.name, store, run.rule, job.reviews, paths, note, run.subtype_model, subtypes
     )
     remove(layout.of("subtype_store", job.id))
     return receipt | {"files": [*written, "store"], **result}
 
 
-def report_slide(run: RunConfig, job: SlideJob, batch: int = 0) -> None:
+def report_slide(run: RunConfig, job: SlideJob, batch: int | None = 0) -> None:
+    """Without a ``batch``, the files still count as made by the one that made them before."""
     product, retry = run.product(job), run.fault_store(job).exists()
     product.claim()
     if retry and not (run.embeds or run.layout.of("store", job.id).exists()):
         product.remove(run.layout.of(kind, job.id) for kind in EXPORTS)
     receipt = _write_files(run, job, retry)
     product.seal()
-    made_by = {"run": run.number, "batch": batch}
+    made_by = run.receipt(job)["made_by"] if batch is None else {"run": run.number, "batch": batch}
     receipt |= {"report_key": run.report_key, "retry": retry, "made_by": made_by}
+    receipt |= {"scan": job.scan, "reviews": job.reviews_key}
     write_json(run.layout.of("receipt", job.id), receipt)
 
 
@@ -60,13 +62,17 @@ def unreported(plan: Plan, batch: int) -> list[SlideJob]:
     def is_done(job: SlideJob) -> bool:
         receipt = run.receipt(job)
         is_fault_of_this_run = receipt.get("retry") and receipt["made_by"]["run"] == run.number
-        return is_fault_of_this_run or run.is_reported(job, receipt)
+        return is_fault_of_this_run or (run.is_reported(job, receipt) and job.is_shown_by(receipt))
 
     return [job for job in plan.batch_jobs(batch) if not is_done(job)]
 
 
 def report_slides(
-    run: RunConfig, jobs: Iterable[SlideJob], batch: int, workers: int, fork_one: bool = False
+    run: RunConfig,
+    jobs: Iterable[SlideJob],
+    batch: int | None,
+    workers: int,
+    fork_one: bool = False,
 ) -> Iterator[None]:
     from pachi._plumbing.pixels import import_tiatoolbox
     from pachi.pipeline.jobs.outcomes import DAMAGED_STORE, record_fault
