@@ -19,6 +19,7 @@ RULE = CallRule(FITTED.tiers, [0.65, 0.8], 0.1518, 0.05, 2.914, 0.72)
 either_rule = pytest.mark.parametrize("rule", [RULE, FITTED], ids=["thresholds", "fitted"])
 NORMAL, BENIGN, IN_SITU, INVASIVE = 0.01 + 0.96 * np.eye(4)
 TILE_MM = 0.2464
+OPEN = {"final_category": "", "decided_by": "", "final_tumour_mm2": None}
 SEVERITY = ["normal", "benign", "", "in_situ", "invasive"]  # No call lies between.
 
 
@@ -220,7 +221,7 @@ def test_a_patient_is_as_likely_to_have_each_class_or_worse_as_their_worst_slide
         | {f"prob_{c}": p for c, p in zip(BACH_CLASSES, chances, strict=True)}
         for name, chances in {"a": (0.1, 0.7, 0, 0.2), "b": (0.3, 0.1, 0.6, 0)}.items()
     ]
-    (row,) = roll_up(slides, BACH_CLASSES, FITTED)
+    (row,) = roll_up([slide | OPEN for slide in slides], BACH_CLASSES, FITTED)
     assert [row[f"prob_{name}"] for name in BACH_CLASSES] == [0.1, 0.3, 0.4, 0.2]
     assert row["predicted"] == "in_situ"
 
@@ -253,7 +254,7 @@ def test_a_patient_has_the_worst_call_and_an_unjudged_slide_shows():
         ("e", "", ""),
         ("f", "", "normal"),
     ]
-    rows = roll_up([slide(*values) for values in slides], BACH_CLASSES, RULE)
+    rows = roll_up([slide(*values) | OPEN for values in slides], BACH_CLASSES, RULE)
     assert [(row["status"], row.get("category")) for row in rows] == [
         ("ok", "in_situ"),
         ("partial", "benign"),
@@ -268,6 +269,6 @@ def test_a_patient_is_not_cleared_while_one_slide_has_a_focus():
     doubted = {"slide": "b", "status": "no_call", "category": ""}
     doubted |= {"tumour_score": 0.8, "tumour_mm2": 0.5, "foci": 2, "largest_focus_mm": 0.7}
     slides = [{"patient": "P", "tissue_mm2": 5, **slide} for slide in (clear, doubted)]
-    (row,) = roll_up(slides, BACH_CLASSES, RULE)
+    (row,) = roll_up([slide | OPEN for slide in slides], BACH_CLASSES, RULE)
     assert (row["status"], row.get("category"), row["deciding_slide"]) == ("no_call", None, "b")
     assert [row[name] for name in TUMOUR_COLUMNS] == [0.8, 0.5, 0.05, 2, 0.7]

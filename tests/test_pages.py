@@ -63,7 +63,7 @@ def test_sorting_filtering_and_searching_outlast_back_and_reload(results):
         counts = "1 found, 1 sent for review, 1 missed. Of 1 without: 1 cleared"
         expect(page.locator("#headline")).to_contain_text(counts)
 
-        page.get_by_role("button", name="slide").click()
+        page.get_by_role("button", name="slide", exact=True).click()
         expect(names).to_have_text([NASTY, "bad", "s9", "s10", "speck"])
         for search, found in (("p2", [NASTY, "s9"]), ("NORTH", [NASTY]), ("DUCT", [NASTY])):
             page.get_by_label("Filter by any text").fill(search)
@@ -91,7 +91,7 @@ def test_a_slides_page_shows_its_patient_its_foci_and_its_neighbours(results):
         expect(page.locator("h1")).to_have_text(NASTY)
         expect(page.locator(".call")).to_have_text("invasive")
         expect(page.locator("#about")).to_have_text(
-            "Patient P2: invasive over 2 slide(s). Label: Ductal carcinoma."
+            "Patient P2, 2 slides: invasive. The model: invasive. Label: Ductal carcinoma."
         )
         expect(page.locator("main")).to_contain_text("For research, not diagnosis")
         page.get_by_label("Heatmap opacity").fill("0.2")
@@ -103,15 +103,27 @@ def test_a_slides_page_shows_its_patient_its_foci_and_its_neighbours(results):
         page.get_by_label("Show focus 2").click()
         expect(page.locator("#focus-2")).to_be_focused()
         expect(page.locator("#focus-2")).not_to_contain_text("overview")
-        page.get_by_alt_text("Focus 2").click()
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
         assert page.locator("dialog img").bounding_box()["width"] > 600
         page.keyboard.press("Escape")
-        files = page.locator("a[download]").evaluate_all("(links) => links.map((a) => a.download)")
-        assert len(set(files)) == len(files) == 4
+        saved = {}
+        for kind in ("by class", "Every tile", "QuPath"):
+            with page.expect_download() as download:
+                page.get_by_role("link", name=kind).click()
+            saved[download.value.suggested_filename] = download.value.path().read_bytes()
+        folders = ("reports", "tiles", "qupath")
+        files = [next((results / folder).glob("script-*")).read_bytes() for folder in folders]
+        assert list(saved.values()) == files
+        for dot in page.locator(".mark.focus").all():
+            dot.click(trial=True)  # Nothing lies over it.
+        first = next(row for row in read_csv(results / "foci.csv") if row["slide"] == NASTY)
+        for caption in ("#focus-1", "#tile-a"):  # They are one tile.
+            expect(page.locator(caption)).to_contain_text(f"at x {first['x']}, y {first['y']}")
 
         page.get_by_role("link", name="Next").click()
         expect(page.locator("h1")).to_have_text("s9")
-        expect(page.get_by_role("link", name="Next")).to_be_hidden()
+        expect(page.get_by_role("link", name="Next")).to_have_count(0)
         page.get_by_role("link", name="All slides").click()
         expect(page.get_by_label("Filter by any text")).to_have_value("P2")
 

@@ -19,7 +19,10 @@ from pachi.slides.pyramid import write_pyramid
 from pachi.store.layout import store_attributes
 from pachi.training.train import train
 
-COHORT_FILES = {"cohort.csv", "patients.csv", "foci.csv", "cohort.js", "methods.txt", "index.html"}
+COHORT_FILES = {
+    *("cohort.csv", "patients.csv", "foci.csv", "summary.csv"),
+    *("cohort.js", "methods.txt", "index.html"),
+}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from pachi.evaluation.folds import group_images
 from pachi.pipeline.dataset_job import DatasetJob
 from pachi.pipeline.planner import Planner
 
-REVIEW = "2025-01-01,ann,007,P1,{focus},5,6,invasive,benign,a note,/a.svs,{mpp},POLYGON EMPTY"
+REVIEW = "2025-01-01,ann,007,P1,{focus},5,6,invasive,benign,a note,/a.svs,{mpp},POLYGON EMPTY,s1"
 
 
 @pytest.fixture(autouse=True)
@@ -72,9 +72,8 @@ def test_reviews_read_the_same_however_they_were_saved(tmp_path, above, spell, c
     path.write_text(f"{above}{spell(','.join(COLUMNS))}\n{REVIEW.format(**cells)}\n")
     (review,) = read_reviews(path)
     assert ",".join(vars(review).values()) == REVIEW.format(focus="2", mpp="0.25")
-    if not above:
-        add_review(path, review)
-        assert read_reviews(path) == [review, review]
+    add_review(path, review)
+    assert read_reviews(path) == [review, review]
 
 
 def test_a_row_that_is_no_review_is_refused_and_a_respelt_slide_pointed_out(tmp_path, caplog):

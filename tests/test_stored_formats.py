@@ -12,7 +12,7 @@ import torch
 import pachi
 from pachi.aggregate.callers import caller_of
 from pachi.aggregate.tiles import TileMap
-from pachi.datasets.reviews import read_reviews, slide_reviews
+from pachi.datasets.reviews import read_reviews, whole_slide
 from pachi.models.attention import load_attention
 from pachi.models.description import read_description
 from pachi.models.heads import load_heads
@@ -107,4 +107,4 @@ def test_the_first_reviews_file_opens_whole():
     assert (focus.focus, focus.x, focus.mpp) == ("1", "112", "0.5")
     assert focus.note == '=UDH, "florid"\n2 µm'
     assert focus.outline == "POLYGON ((0 0, 224 0, 224 224, 0 224, 0 0))"
-    assert slide_reviews(reviews) == {"007": last}
+    assert whole_slide(reviews) == last

@@ -2,18 +2,14 @@
 
 import io
 import re
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import numpy as np
 import psutil
 import pytest
 import synthetic
-from browser import browser_page, needs_chromium
+from browser import browser_page, needs_chromium, served
 from PIL import Image
 from playwright.sync_api import expect
 from support import cohort, options_of, read_csv, run, settings_of
@@ -21,6 +17,7 @@ from synthetic import MPP, TILE, write_slide
 
 from pachi.models.description import read_description
 from pachi.pipeline.view import ServedCohort
+from pachi.slides.pyramid import write_pyramid
 from pachi.training.train import train
 from pachi.viewer.app import make_app
 
@@ -45,16 +42,6 @@ def client(done):
     return make_app(ServedCohort(settings_of(**done).layout), "secret").test_client()
 
 
-@contextmanager
-def served(results):
-    command = [sys.executable, "-m", "pachi", "view", results]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"(http://\S+)/index.html", process.stdout.readline())[1], process
-        finally:
-            process.send_signal(signal.SIGKILL)
-
-
 def test_only_the_token_from_its_own_pages_on_loopback_is_answered(client, done):
     assert client.get(f"{ROOT}/index.html").status_code == 200
     for path in ("/", "/index.html", "/pachi-/index.html", "/pachi-secre/view/a/0/0/0.jpg", "/é"):
@@ -67,6 +54,52 @@ def test_only_the_token_from_its_own_pages_on_loopback_is_answered(client, done)
         assert posted.status_code == 403
     assert client.post(f"{ROOT}/view/a/reviews", data=answer).status_code == 415
     assert not (done["results"] / "reviews.csv").exists()
+
+
+def test_behind_jupyter_only_its_address_is_answered_as_well(done):
+    cohort = ServedCohort(settings_of(**done).layout)
+    client = make_app(cohort, "secret", "https://Hub.example/user/ana").test_client()
+
+    def post(host, origin, root=ROOT):
+        headers = {"Host": host, "Origin": origin}
+        return client.post(f"{root}/view/a/reviews", json={"label": "normal"}, headers=headers)
+
+    refused = [
+        post("other.example", "https://other.example"),
+        post("hub.example", "https://other.example"),
+        post("hub.example", "http://hub.example"),
+        post("hub.example", "https://hub.example", "/pachi-wrong"),
+    ]
+    assert {(response.status_code, response.mimetype) for response in refused} == {
+        (403, "text/plain")
+    }
+    assert not (done["results"] / "reviews.csv").exists()
+    assert post("hub.example", "https://hub.example").status_code == 200
+    with served(done["results"], "--jupyter", "https://hub.example/user/ana/lab") as (address, _):
+        assert re.fullmatch(r"https://hub.example/user/ana/proxy/\d+/pachi-[\w-]{32}", address)
+
+
+def test_a_slide_without_a_scale_or_of_another_stain_shows_its_image(job):
+    pixels = synthetic.section("nnX", "nnX")
+    write_pyramid(job["slides"] / "unscaled.svs", pixels, None)
+    write_pyramid(job["slides"] / "grey.svs", pixels[..., 1:2].repeat(3, axis=2), MPP)
+    rows = run(**job)
+    assert [row["tiles"] for row in rows.values()] == ["0", "0"]
+    client = make_app(ServedCohort(settings_of(**job).layout), "secret").test_client()
+    for name in rows:
+        for halvings, place in ((0, "1/1"), (2, "0/0")):
+            picture = client.get(f"{ROOT}/view/{name}/{halvings}/{place}.jpg").data
+            assert np.asarray(Image.open(io.BytesIO(picture))).std() > 15
+    assert '"unitUm": null' in client.get(f"{ROOT}/view/unscaled.html").text
+
+
+def test_a_page_says_when_it_could_not_be_brought_up_to_date(client, done):
+    (done["results"] / "qupath/a.geojson").write_text("mine")
+    assert client.post(f"{ROOT}/view/a/reviews", json={"label": "normal"}).status_code == 200
+    assert "a.geojson has been changed" in client.get(f"{ROOT}/index.html").text
+    (done["results"] / "qupath/a.geojson").unlink()
+    assert "may lack" not in client.get(f"{ROOT}/index.html").text
+    assert cohort(done["results"])["a"]["final_category"] == "normal"
 
 
 def test_only_pachis_own_files_are_served(client, done):
@@ -102,6 +135,14 @@ def test_only_pachis_own_files_are_served(client, done):
 def test_a_wrong_answer_is_refused_and_saves_nothing(client, done, answer):
     assert client.post(f"{ROOT}/view/a/reviews", json=answer).status_code == 400
     assert not (done["results"] / "reviews.csv").exists()
+
+
+def test_a_slides_page_waits_for_no_table(client, done):
+    client.post(f"{ROOT}/view/a/reviews", json={"label": "benign"})
+    for name in ("view/b.html", "cohort.js"):
+        assert client.get(f"{ROOT}/{name}").status_code == 200
+    assert not cohort(done["results"])["a"]["review"]
+    assert ",benign," in client.get(f"{ROOT}/summary.csv").text
 
 
 def test_a_replaced_slide_is_not_shown_under_the_old_overlay(client, done):
@@ -167,7 +208,7 @@ def test_a_correction_changes_the_validation_and_trains_a_model(done, tiny, widt
     results = done["results"]
     with served(results) as (address, _), browser_page(address, width=width) as page:
         page.goto(f"{address}/index.html")
-        expect(page.locator("#headline")).to_contain_text("0 wrongly called")
+        expect(page.locator("#headline")).to_contain_text("0 false alarms")
         page.get_by_role("link", name="a", exact=True).click()
         page.get_by_role("button", name="benign", exact=True).click()
         expect(page.get_by_role("status")).to_have_text("Saved as benign.")
@@ -175,17 +216,16 @@ def test_a_correction_changes_the_validation_and_trains_a_model(done, tiny, widt
         page.get_by_label("Note").fill("<b>adenosis</b>")
         page.get_by_role("button", name="benign", exact=True).click()
         expect(page.locator("#said")).to_contain_text("<b>adenosis</b>")
-        expect(page.locator("#places")).to_contain_text(re.compile("Focus 1: invasive.*✓ benign"))
+        expect(page.locator("#places")).to_contain_text("Focus 1 ✓ benign")
         page.keyboard.press("n")
         expect(page.locator("h1")).to_have_text("b")
         expect(page.locator("#places")).to_have_text("The whole slide")
-        assert not cohort(results)["a"]["review"]  # The next slide waited for no table.
         page.locator("#map").click(button="right")
         page.get_by_role("button", name="normal", exact=True).click()
         expect(page.get_by_role("status")).to_have_text("Saved as normal.")
         page.get_by_role("link", name="All slides").click()
-        expect(page.locator("#headline")).to_contain_text("1 wrongly called")
-        expect(page.get_by_role("button", name="reviewed 1")).to_be_visible()
+        expect(page.locator("#headline")).to_contain_text("1 false alarm.")
+        expect(page.get_by_role("button", name="reviewed 2")).to_be_visible()
     assert [row["focus"] for row in read_csv(results / "reviews.csv")] == ["", "1", "added"]
     assert cohort(results)["a"]["review"] == "benign"
     if width == 1280:

@@ -24,12 +24,12 @@ class ReviewedSlide(Slide):
 
 def _outlines(said: list[Review]) -> tuple[tuple[str, str], ...]:
     """What was said of a focus lies over what was said of its slide."""
-    standing = filter(None, (whole_slide(said), *(review for review in said if review.focus)))
-    return tuple(
-        ("" if review.label == NOT_ASSESSABLE else review.answer, review.outline)
-        for review in standing
-        if review.outline
-    )
+    last: dict[str, Review] = {}
+    for review in filter(None, (whole_slide(said), *(r for r in said if r.focus))):
+        last.pop(review.outline, None)  # An answer for the same tissue takes its place.
+        last[review.outline] = review
+    in_order = (review for review in last.values() if review.outline)
+    return tuple(("" if r.label == NOT_ASSESSABLE else r.answer, r.outline) for r in in_order)
 
 
 def _paths_now(reviews: Path) -> dict[str, str]:

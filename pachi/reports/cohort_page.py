@@ -22,8 +22,12 @@ STATUSES = ("ok", "no_call", "no_tissue", "failed")
 _FINAL = ("final_category", "decided_by", "final_tumour_mm2")
 _MODEL = ("call", "likeliest", "tumour_score", "tumour_mm2", "probability", "subtype")
 _SLIDE_COLUMNS = ("slide", *_FINAL, *_MODEL, "largest_focus_mm", "label", "patient", "reason")
-_PATIENT_COLUMNS = ("patient", *_FINAL, *_MODEL, "slides", "deciding_slide", "reason")
-# These hold figures, or the names of classes that are not the row's own.
+_UNDECIDED = ("slides_open", "slides_not_assessable")
+_PATIENT_COLUMNS = (
+    *("patient", *_FINAL, "slides", *_UNDECIDED),
+    *(*_MODEL, "slides_called", "deciding_slide", "reason"),
+)
+# These name classes that are not the row's own.
 _UNSEARCHED = ("likeliest", "reason")
 
 
@@ -31,6 +35,7 @@ def _cells(row: Row, chances: Sequence[str]) -> Row:
     """With the columns that only the page has."""
     call = row.get("category") or row["status"]
     return row | {
+        **{name: row.get(name) or None for name in _UNDECIDED},
         "call": f"{call}, partial" if row["status"] == "partial" else call,
         "likeliest": None if row.get("category") else row.get("predicted"),
         "probability": max((row[name] for name in chances if name in row), default=None),
@@ -97,13 +102,7 @@ def write_cohort_page(
             people, _PATIENT_COLUMNS, [], "deciding_slide", wrong.get("patients", ())
         ),
     }
-    tables["patients"]["tallies"] = {
-        row["patient"]: [
-            row[name] for name in ("slides_called", "slides_open", "slides_not_assessable")
-        ]
-        for row in named
-    }
-    script = render("cohort.js", tables=tables, colours=class_colours(classes))
+    script = render("cohort.js", tables=tables, colours=list(class_colours(classes).items()))
     write_text(files["script"], script)
     write_page(
         files["page"],

@@ -27,7 +27,7 @@ from pachi.store.predictions import Predictions
 PICTURE_PX = 1400
 OPACITY = 0.6
 LEGEND_PX = 330
-_LINE_PX = {OPEN: 3, CONFIRMED: 7}  # Any other outline is thin, so colour alone need not tell them.
+_LINE_PX = {OPEN: 4, CONFIRMED: 8}  # Any other outline is thin, so colour alone need not tell them.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _draw_foci(store: Predictions, places: list[Place], size: tuple[int, int]) -
         colour = PLACE_COLOURS[place.state]
         for ring in shapely.get_rings(shapely.get_parts(place.outline)):
             points = (shapely.get_coordinates(ring) - (grid.x, grid.y)) * scale
-            draw.line(points.ravel().tolist(), colour, _LINE_PX.get(place.state, 1), "curve")
+            draw.line(points.ravel().tolist(), colour, _LINE_PX.get(place.state, 2), "curve")
         if place.number <= SHOWN_FOCI or not place.focus:
             x, y = shapely.get_coordinates(place.outline).T
             top = (np.array([x[y.argmin()], y.min()]) - (grid.x, grid.y)) * scale
@@ -139,7 +139,7 @@ def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Laye
     picture, entries = flattened(layers), legend(store, summary)
     page = Image.new(
         "RGB",
-        (picture.width + LEGEND_PX, max(picture.height + 40, 330 + 28 * len(entries))),
+        (picture.width + LEGEND_PX, max(picture.height + 40, 360 + 28 * len(entries))),
         "white",
     )
     page.paste(picture)
@@ -157,6 +157,9 @@ def write_heatmap(path: Path, store: Predictions, summary: Summary, layers: Laye
         outline = PLACE_COLOURS[state], min(5, _LINE_PX.get(state, 1))
         draw.rectangle((left, top, left + 19, top + 19), None, *outline)
         draw.text((left + 30, top), f"{words(state)} foci: {count}", "black", font)
+        top += 28
+    if summary.decision.by == REVIEWER and (area := summary.decision.tumour_mm2 or 0):
+        draw.text((left, top), f"tumour after review: {area:.2f} sq mm", "black", font)
         top += 28
     draw.text((left, top + 22), "For research, not diagnosis.", "#555555", font)
     bar = round(layers.bar_share * picture.width)

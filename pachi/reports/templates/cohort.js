@@ -1,6 +1,6 @@
 // The cohort's tables. Filter and order live in the address, so Back, reload and links keep them.
 const cohort = (() => {
-  const colours = new Map(Object.entries({{ colours | tojson }}));
+  const colours = new Map({{ colours | tojson }});
   const tables = {{ tables | tojson }};
   const words = (name) => name.replaceAll("_", " ");
   const spaced = (text) => ` ${text.toLowerCase().replace(/[^\p{L}\p{N}\p{S}]+/gu, " ").trim()} `;
@@ -46,17 +46,14 @@ const cohort = (() => {
         a === null || b === null ? (a === null) - (b === null) : sign * (typeof a === "number" ? a - b : order(a, b)));
   }
 
-  function aboutPatient(patient) {
-    const [called, open, unfit] = tables.patients.tallies[patient.patient], uncalled = patient.slides - called;
-    const link = make("a", { href: `../index.html${hash({ patient: patient.patient })}`, textContent: `Patient ${patient.patient}` });
-    return [link, [
-      `, ${count(patient.slides, "slide")}: ${patient.final_category ? words(patient.final_category) : "not decided"}`,
+  function aboutPatient({ slides, slides_called: called, slides_open: open, slides_not_assessable: unfit, final_category: final, call }) {
+    return [
+      `, ${count(slides, "slide")}: ${final ? words(final) : "not decided"}`,
       open && `, with ${open} open`,
       unfit && `, with ${unfit} not assessable`,
-      `. The model: ${words(patient.call)}`,
-      called && uncalled && `; no call on ${uncalled} of ${patient.slides}`,
-      ". ",
-    ].filter(Boolean).join("")];
+      `. The model: ${words(call)}`,
+      called && called < slides && `, with no call on ${slides - called} of ${slides}`,
+    ].filter(Boolean).join("");
   }
 
   // Fills the links and the line about the sheet, on a page that shows one slide. The viewer passes
@@ -64,7 +61,6 @@ const cohort = (() => {
   function place(id, queue) {
     const $ = (name) => document.getElementById(name), slide = tables.slides.rows.find((row) => row.id === id);
     const { at: _, ...chosen } = state(), link = (name, row, values) => row ? ($(name).href = `${row.id}.html${hash(values)}`) : $(name).removeAttribute("href");
-    $("all").hash = hash({ ...chosen, at: id });
     if (!slide) return void ($("removed").textContent = "This slide is no longer in the cohort. Its page is from an earlier run, and no table counts it.");
     if (queue) {
       const open = new Set(queue);
@@ -75,13 +71,17 @@ const cohort = (() => {
     // The queue comes round again to what was passed over.
     const after = (list) => list[list.findIndex(isOwn) + 1] ?? list.find((row) => !isOwn(row));
     const at = rows.findIndex(isOwn), isQueue = chosen.show === "open" && rows === listed, left = select(toReview).length;
+    $("all").hash = hash({ ...chosen, ...(isQueue && !left && { show: "" }), at: id });
     link("previous", rows[at - 1], chosen);
     link("next", isQueue ? after(rows) : rows[at + 1], chosen);
     link("queue", after(select(toReview, id)), toReview);
     $("position").textContent = isQueue ? "The queue" : `${at + 1} of ${rows.length}`;
     $("queue").textContent = `${left.toLocaleString("en")} left to review`;
     const patient = tables.patients.rows.find((row) => row.patient === slide.patient);
-    const line = !patient ? [] : queue ? aboutPatient(patient).slice(0, 1).concat(". ") : aboutPatient(patient);
+    const line = !patient ? [] : [
+      make("a", { href: `../index.html${hash({ patient: patient.patient })}`, textContent: `Patient ${patient.patient}` }),
+      `${queue ? "" : aboutPatient(patient)}. `,
+    ];
     $("about").replaceChildren(...line, slide.label ? `Label: ${slide.label}.` : "");
   }
 
