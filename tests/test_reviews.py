@@ -12,6 +12,7 @@ from pachi.aggregate.decision import Answers, decide_patient, decide_slide
 from pachi.datasets.bach import BACH_CLASSES
 from pachi.datasets.corrections import reviewed_slides
 from pachi.datasets.reviews import COLUMNS, read_reviews
+from pachi.errors import InputError
 from pachi.pipeline.status import describe
 from pachi.pipeline.view import ServedCohort
 
@@ -148,6 +149,14 @@ def test_answers_are_added_to_an_earlier_file_in_its_own_form(done, separator):
         ("", rows["b"]["scan"]),
         ("a; b, c", rows["a"]["scan"]),
     ]
+
+
+def test_reviews_that_can_no_longer_be_read_stop_the_run(done):
+    say(done, "b", "benign")
+    path = done["results"] / "reviews.csv"
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(InputError, match="no longer holds reviews"):
+        started(**done)
 
 
 def test_copies_of_a_scan_keep_their_own_reviews_and_a_broken_link_loses_none(done, tmp_path):

@@ -7,8 +7,16 @@ from dataclasses import dataclass, replace
 from pachi.datasets.diagnoses import resolve_labels
 from pachi.datasets.discovery import printable, slide_id
 from pachi.datasets.labels import match_class
-from pachi.datasets.reviews import NO_ANSWER, NOT_ASSESSABLE, Review, read_reviews
+from pachi.datasets.reviews import (
+    COLUMNS,
+    NO_ANSWER,
+    NOT_ASSESSABLE,
+    Review,
+    holds_reviews,
+    read_reviews,
+)
 from pachi.datasets.spelling import group_key
+from pachi.errors import InputError
 from pachi.pipeline.freshness import RunConfig, SlideJob
 from pachi.store.layout import store_attributes
 
@@ -62,9 +70,20 @@ def _owner(review: Review, copies: Sequence[SlideJob]) -> SlideJob | None:
     return None
 
 
-def with_reviews(run: RunConfig, jobs: Sequence[SlideJob]) -> Reviewed:
+def _read(run: RunConfig, jobs: Sequence[SlideJob]) -> list[Review]:
+    """A file that once decided slides must not stop doing so for the way that it was saved."""
     file = run.layout.reviews
-    reviews = [] if run.embeds else _in_classes(run, read_reviews(file))
+    is_spoilt = file.is_file() and file.stat().st_size and not holds_reviews(file)
+    if is_spoilt and any(run.receipt(job).get("reviews") for job in jobs):
+        raise InputError(
+            f'{file} no longer holds reviews that pachi can read. Save it as "CSV UTF-8", with '
+            f"the columns {', '.join(COLUMNS)}. To do without them, move it away."
+        )
+    return _in_classes(run, read_reviews(file))
+
+
+def with_reviews(run: RunConfig, jobs: Sequence[SlideJob]) -> Reviewed:
+    reviews = [] if run.embeds else _read(run, jobs)
     named, by_mark = {j.slide.name: j for j in jobs}, {j.fingerprint: j for j in jobs}
     alike = {group_key(name): name for name in named} if reviews else {}
     copies, own, scans, unused = defaultdict(list), defaultdict(list), {}, {}
@@ -80,7 +99,7 @@ def with_reviews(run: RunConfig, jobs: Sequence[SlideJob]) -> Reviewed:
             why = "it is of another scan" if scan else "its scan is not known"
             unused[review.slide] = (
                 f"The review of {review.slide} is not used: {why}. If it is of {meant}, copy that "
-                f"slide's scan from cohort.csv into the column scan of {file.name}."
+                "slide's scan from cohort.csv into the column scan of reviews.csv."
             )
     reviewed = [replace(job, reviews=tuple(own[job.id])) for job in jobs]
     return Reviewed(reviewed, scans, list(unused.values()))
