@@ -82,6 +82,7 @@ def test_every_feature_has_only_what_qupath_reads_in_the_types_that_it_needs(res
             "required": ["name"],
         },
         "measurements": {"type": "object", "additionalProperties": {"type": "number"}},
+        "metadata": {"type": "object", "additionalProperties": {"type": "string"}},
     }
     schema = {"properties": properties, "required": ["objectType"], "additionalProperties": False}
     collection = json.loads(
@@ -97,14 +98,8 @@ def test_every_feature_has_only_what_qupath_reads_in_the_types_that_it_needs(res
 def test_the_focus_is_listed_measured_and_outlined(results):
     (focus,), (slide,) = read_csv(results / "foci.csv"), read_csv(results / "cohort.csv")
     assert list(focus) == [
-        "slide",
-        "focus",
-        "category",
-        "score",
-        "area_mm2",
-        "diameter_mm",
-        "x",
-        "y",
+        *("slide", "focus", "category", "score", "area_mm2", "diameter_mm", "x", "y"),
+        *("review", "review_note", "found_by"),
     ]
     assert (focus["slide"], focus["focus"], focus["category"]) == ("007", "1", "invasive")
     assert shapely.box(*LEVEL0).contains(shapely.Point(int(focus["x"]), int(focus["y"])))
