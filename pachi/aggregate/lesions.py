@@ -20,6 +20,12 @@ from pachi.models.rules import CallRule, LesionFit
 
 # Masses and areas count by their logarithms. Well below these, they count as nothing.
 LEAST_MASS_MM2, LEAST_TISSUE_MM2 = 0.01, 10.0
+MISS_COST = 2  # Of a tumour that is cleared, in false alarms: nobody looks at that slide again.
+
+
+def call_limits(max_risk: float) -> tuple[float, float]:
+    """The probabilities of tumour under which a slide is cleared, and from which it is called."""
+    return max_risk / MISS_COST, 1 - max_risk
 
 
 def lesion_features(tiles: TileMap, levels: Sequence[float], first_tumour: int) -> Array:
@@ -70,7 +76,7 @@ class LesionCaller:
     fit: LesionFit
 
     def call(self, tiles: TileMap) -> Call:
-        rule, classes, risk = self.rule, tiles.classes, self.fit.max_risk
+        rule, classes, (low, high) = self.rule, tiles.classes, call_limits(self.fit.max_risk)
         first, tumour = classes.index(rule.tumour[0]), tiles.probability_of(rule.tumour)
         features = lesion_features(tiles, self.fit.levels, first)
         answers = expit((features * self.fit.weights).sum(axis=1))
@@ -84,11 +90,11 @@ class LesionCaller:
             support = leads | (own == own.max()) if number else np.ones(len(tiles), bool)
             return Call(classes[number], "", support, probabilities)
 
-        if score < risk:
+        if score < low:
             return called(0, first)
         reason = f"The probability of {' or '.join(rule.tumour)} is {score:.0%}"
-        if score < 1 - risk:
-            reason += f": a call needs under {risk:.0%}, or {1 - risk:.0%} or more."
+        if score < high:
+            reason += f": a call needs under {low:.0%}, or {high:.0%} or more."
         elif large_enough(tiles, tumour >= rule.confidence[-1], rule) is None:
             reason += ", but too few tiles meet min_confidence, min_area_mm2 and min_fraction."
         else:
@@ -96,11 +102,11 @@ class LesionCaller:
         return Call("", reason, tumour >= min(rule.focus_confidence, tumour.max()), probabilities)
 
     def describe(self) -> str:
-        rule, risk = self.rule, self.fit.max_risk
+        rule, (low, high) = self.rule, call_limits(self.fit.max_risk)
         return (
             "Logistic models gave each slide's probabilities, from the mass of its largest "
             "connected lesions and the area of its other tissue. A slide was cleared if its "
-            f"probability of {' or '.join(rule.tumour)} was under {risk:g}, and called so from "
-            f"{1 - risk:g}"
+            f"probability of {' or '.join(rule.tumour)} was under {low:g}, and called so from "
+            f"{high:g}"
             + (f" if {area_test(rule)}." if rule.min_area_mm2 or rule.min_fraction else ".")
         )

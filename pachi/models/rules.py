@@ -15,7 +15,7 @@ class LesionFit:
     levels: list[float]  # The tile probabilities at which lesions are outlined.
     # For each class above the background: a constant, a weight for each level, and one for tissue.
     weights: list[list[float]]
-    max_risk: float  # The greatest chance that a call may have of being wrong about tumour.
+    max_risk: float  # The greatest chance that a call of tumour may have of being wrong.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from pachi._plumbing.pixels import Array
-from pachi.aggregate.lesions import asked_among, lesion_features
+from pachi.aggregate.lesions import MISS_COST, asked_among, call_limits, lesion_features
 from pachi.aggregate.tiles import TileMap
 from pachi.models.rules import CallRule, LesionFit
 
@@ -19,7 +19,7 @@ FOCUS_CONFIDENCE = 0.5
 CERTAIN_AREA_TILES = 48  # It only caps a `min_fraction` that a user sets.
 WEIGHT_PENALTY = 0.01
 REAL_SLIDE_WEIGHT = 20  # In assembled slides.
-ERROR_COST = 3  # Of a call that is wrong about tumour, in slides left for review.
+ERROR_COST = 3  # Of a false alarm, in slides left for review.
 # Where several cost the same, the one that exact probabilities would ask for comes first.
 RISKS = sorted((n / 100 for n in range(5, 31)), key=lambda risk: abs(risk - 1 / ERROR_COST))
 
@@ -59,12 +59,17 @@ def _logistic(features: Array, yes: Array, weights: Array) -> list[float]:
     return [round(float(weight), 4) for weight in found.x]
 
 
+def _answers(scores: Array, risk: float) -> dict[str, Array]:
+    low, high = call_limits(risk)
+    return {"called": scores >= high, "cleared": scores < low}
+
+
 def _outcomes(scores: Array, is_tumour: Array, risk: float) -> dict[str, float]:
     """The shares of slides with tumour, and of the others, that are called so or cleared."""
     return {
         f"{name}_{answer}": round(float(given[among].mean()), 3)
         for name, among in (("tumour", is_tumour), ("others", ~is_tumour))
-        for answer, given in (("called", scores >= 1 - risk), ("cleared", scores < risk))
+        for answer, given in _answers(scores, risk).items()
         if among.any()
     }
 
@@ -90,8 +95,8 @@ def fit_call(
     questions = [fitted(n, weights if n == first_tumour else sure) for n in range(1, classes)]
 
     def cost(risk: float) -> float:
-        called, cleared = scores >= 1 - risk, scores < risk
-        wrong = np.where(is_tumour, cleared, called)
+        called, cleared = _answers(scores, risk).values()
+        wrong = np.where(is_tumour, MISS_COST * cleared, called)
         return float(weights @ (ERROR_COST * wrong + ~(called | cleared)))
 
     risk = min(RISKS, key=cost)
