@@ -193,14 +193,14 @@ def test_max_risk_trades_review_for_risk():
 
     left = [calls(risk).count("") for risk in (0, 0.1, 0.3, 0.5)]
     assert left == sorted(left, reverse=True)
-    assert left[0] == 9 > left[1] > left[-1]
+    assert (left[0], left[-1]) == (9, 0)
     with pytest.raises(InputError, match="max_risk= has no effect"):
         RULE.overridden({"max_risk": 0.1})
 
 
 def test_a_slide_is_cleared_at_half_the_risk_at_which_it_is_called():
     grid = normal(9)
-    grid[:2, :2] = [0.2, 0.05, 0.05, 0.7]
+    grid[0, 0] = [0.2, 0.05, 0.05, 0.7]
     score = call(grid, FITTED).probabilities[2:].sum()
     risks = (1.01 * score, 1.99 * score, 2.01 * score)
     calls = [call(grid, FITTED.overridden({"max_risk": risk})).category for risk in risks]

@@ -25,7 +25,8 @@ MISS_COST = 2  # Of a tumour that is cleared, in false alarms: nobody looks at t
 
 def call_limits(max_risk: float) -> tuple[float, float]:
     """The probabilities of tumour under which a slide is cleared, and from which it is called."""
-    return max_risk / MISS_COST, 1 - max_risk
+    # The two meet at a half, where every slide gets a call.
+    return max(max_risk / MISS_COST, 2 * max_risk - 0.5), 1 - max_risk
 
 
 def lesion_features(tiles: TileMap, levels: Sequence[float], first_tumour: int) -> Array:
